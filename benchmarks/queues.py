@@ -1,0 +1,88 @@
+"""Times `tensorferry.Queue` beside `torch.multiprocessing.Queue`.
+
+A spawned producer sends tensors that it has never sent before, made before the clock starts. The
+consumer reads one element in every 4 KiB of each, and checks it. The two queues take turns.
+"""
+
+import argparse
+import statistics
+import time
+
+import torch
+import torch.multiprocessing as mp
+
+import tensorferry as ferry
+
+KIB, MIB = 1 << 10, 1 << 20
+# Bytes in a message, and messages in a round.
+WORKLOADS = {
+    "cpu": [(4 * KIB, 2000), (MIB, 200), (64 * MIB, 16)],
+    "cuda": [(4 * KIB, 500), (MIB, 500), (64 * MIB, 100)],
+}
+
+
+def produce(queues, control, device):
+    torch.set_num_threads(1)
+    while (order := control.recv()) is not None:
+        name, size, count = order
+        tensors = [torch.full((size // 4,), index % 100, dtype=torch.int32, device=device) for index in range(count)]
+        assert tensors[-1][0].item() == (count - 1) % 100
+        control.send("ready")
+        control.recv()
+        for index, tensor in enumerate(tensors):
+            queues[name].put(tensor)
+            if name == "PyTorch" and device == "cpu":
+                # Each one that it keeps costs a descriptor.
+                tensors[index] = None
+        control.recv()
+        del tensors, tensor
+
+
+def one_round(queue, control, name, size, count):
+    """The seconds for each message."""
+    control.send((name, size, count))
+    control.recv()
+    begin = time.perf_counter()
+    control.send("go")
+    pages = size // (4 * KIB)
+    for index in range(count):
+        tensor = queue.get()
+        total = tensor[0].item() if pages == 1 else tensor[::1024].sum().item()
+        assert total == index % 100 * pages
+        del tensor
+    seconds = time.perf_counter() - begin
+    control.send("done")
+    return seconds / count
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=WORKLOADS, default="cpu")
+    parser.add_argument("--maxsize", type=int, default=4)
+    parser.add_argument("--rounds", type=int, default=5)
+    arguments = parser.parse_args()
+    torch.set_num_threads(1)
+    context = mp.get_context("spawn")
+    queues = {"PyTorch": context.Queue(arguments.maxsize), "tensorferry": ferry.Queue(arguments.maxsize)}
+    control, far = context.Pipe()
+    producer = context.Process(target=produce, args=(queues, far, arguments.device), daemon=True)
+    producer.start()
+    print(
+        f"{arguments.device}, maxsize={arguments.maxsize}: µs a message, median (least to most) of {arguments.rounds} rounds"
+    )
+    for size, count in WORKLOADS[arguments.device]:
+        times = {name: [] for name in queues}
+        for _ in range(1 + arguments.rounds):
+            for name, queue in queues.items():
+                times[name].append(1e6 * one_round(queue, control, name, size, count))
+        medians = {name: statistics.median(rounds[1:]) for name, rounds in times.items()}
+        cells = [f"{name} {medians[name]:,.1f} ({min(t[1:]):,.1f} to {max(t[1:]):,.1f})" for name, t in times.items()]
+        print(
+            f"{size // KIB:>6} KiB  {'  '.join(cells)}  {medians['PyTorch'] / medians['tensorferry']:.1f}x", flush=True
+        )
+    control.send(None)
+    producer.join()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,130 @@
+//! Building an object tree. Everything read is checked: it comes from another process.
+
+use pyo3::exceptions::PyRuntimeError;
+use pyo3::prelude::*;
+use pyo3::types::{IntoPyDict, PyBytes, PyDict, PyList, PyString, PyTuple};
+use pyo3::{IntoPyObjectExt, intern};
+use smallvec::SmallVec;
+use tensorferry::Item;
+
+use super::{MAX_DEPTH, tag};
+use crate::libraries::numpy;
+use crate::libraries::torch::Torch;
+use crate::queue::Queue;
+use crate::runtime::hook;
+use crate::tensor::Tensor;
+use crate::ticket::Handle;
+
+struct Decoder<'a, 'py, I> {
+    py: Python<'py>,
+    rest: &'a [u8],
+    items: I,
+    /// An entry is empty while its value is being built.
+    memo: SmallVec<[Option<Bound<'py, PyAny>>; 4]>,
+}
+
+fn malformed() -> PyErr {
+    PyRuntimeError::new_err("a message's body is not one that tensorferry's Python package wrote")
+}
+
+#[inline]
+pub fn decode<'py>(py: Python<'py>, body: &[u8], items: impl Iterator<Item = Item>) -> PyResult<Bound<'py, PyAny>> {
+    let pickled = body.strip_prefix(&[tag::PICKLE]);
+    let mut decoder = Decoder { py, rest: pickled.unwrap_or(body), items, memo: SmallVec::new() };
+    let value = decoder.value(0)?;
+    match pickled {
+        Some(_) => hook!(py, "pickle", "loads")?
+            .call((PyBytes::new(py, decoder.rest),), Some(&[(intern!(py, "buffers"), value)].into_py_dict(py)?)),
+        None if decoder.rest.is_empty() => Ok(value),
+        None => Err(malformed()),
+    }
+}
+
+impl<'a, 'py, I: Iterator<Item = Item>> Decoder<'a, 'py, I> {
+    #[inline]
+    fn array<const N: usize>(&mut self) -> PyResult<[u8; N]> {
+        let (bytes, rest) = self.rest.split_first_chunk().ok_or_else(malformed)?;
+        self.rest = rest;
+        Ok(*bytes)
+    }
+
+    fn index(&mut self) -> PyResult<usize> {
+        Ok(u32::from_ne_bytes(self.array()?) as usize)
+    }
+
+    fn bytes(&mut self) -> PyResult<&'a [u8]> {
+        let len = self.index()?;
+        self.rest.split_off(..len).ok_or_else(malformed)
+    }
+
+    fn tensor(&mut self) -> PyResult<tensorferry::Tensor> {
+        self.items.next().and_then(Item::into_tensor).ok_or_else(malformed)
+    }
+
+    fn value(&mut self, depth: usize) -> PyResult<Bound<'py, PyAny>> {
+        let (py, [tag]) = (self.py, self.array()?);
+        let slot = (tag & tag::REMEMBER != 0).then(|| {
+            self.memo.push(None);
+            self.memo.len() - 1
+        });
+        let value = match tag & !tag::REMEMBER {
+            _ if depth > MAX_DEPTH => return Err(malformed()),
+            tag::NONE => py.None().into_bound(py),
+            flag @ (tag::FALSE | tag::TRUE) => (flag == tag::TRUE).into_bound_py_any(py)?,
+            tag::INT => i64::from_ne_bytes(self.array()?).into_bound_py_any(py)?,
+            tag::FLOAT => f64::from_ne_bytes(self.array()?).into_bound_py_any(py)?,
+            tag::STR => PyString::from_bytes(py, self.bytes()?)?.into_any(),
+            tag::BYTES => PyBytes::new(py, self.bytes()?).into_any(),
+            tag::AGAIN => {
+                let index = self.index()?;
+                self.memo.get(index).cloned().flatten().ok_or_else(malformed)?
+            }
+            tag::TUPLE => {
+                let values: SmallVec<[_; 8]> =
+                    (0..self.index()?).map(|_| self.value(depth + 1)).collect::<PyResult<_>>()?;
+                PyTuple::new(py, values)?.into_any()
+            }
+            tag::LIST => {
+                let list = PyList::empty(py);
+                self.remember(slot, &list);
+                (0..self.index()?).try_for_each(|_| list.append(self.value(depth + 1)?))?;
+                list.into_any()
+            }
+            tag::DICT => {
+                let dict = PyDict::new(py);
+                self.remember(slot, &dict);
+                (0..self.index()?).try_for_each(|_| dict.set_item(self.value(depth + 1)?, self.value(depth + 1)?))?;
+                dict.into_any()
+            }
+            tag::NUMPY => {
+                hook!(py, "numpy", "ndarray")?;
+                let [number] = self.array()?;
+                numpy::build(
+                    Bound::new(py, Tensor::from(self.tensor()?))?,
+                    numpy::dtype_of(py, number).ok_or_else(malformed)?,
+                )?
+            }
+            tag::TORCH => Torch::import(py)?.build(py, self.tensor()?)?,
+            tag::ITEM => into_object(py, self.items.next().ok_or_else(malformed)?)?,
+            _ => return Err(malformed()),
+        };
+        self.remember(slot, &value);
+        Ok(value)
+    }
+
+    #[inline]
+    fn remember(&mut self, slot: Option<usize>, value: &Bound<'py, PyAny>) {
+        if let Some(slot) = slot {
+            self.memo[slot] = Some(value.clone());
+        }
+    }
+}
+
+/// An item as its own kind of object.
+pub fn into_object(py: Python<'_>, item: Item) -> PyResult<Bound<'_, PyAny>> {
+    match item {
+        Item::Tensor(tensor) => Tensor::from(tensor).into_bound_py_any(py),
+        Item::Queue(queue) => Queue::from(queue).into_bound_py_any(py),
+        Item::Handle(handle) => Handle(handle).into_bound_py_any(py),
+    }
+}

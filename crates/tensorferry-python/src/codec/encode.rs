@@ -1,0 +1,203 @@
+//! Walking an object tree.
+
+use pyo3::exceptions::PyRuntimeError;
+use pyo3::ffi;
+use pyo3::prelude::*;
+use pyo3::types::{PyBool, PyBytes, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
+use tensorferry::Item;
+
+use super::{MAX_DEPTH, tag};
+use crate::libraries::numpy;
+use crate::libraries::torch::Torch;
+use crate::queue::Queue;
+use crate::runtime::hook;
+use crate::tensor::Tensor;
+use crate::ticket::Handle;
+
+/// Up to this many objects are found again faster by a scan than by hashing.
+const FEW: usize = 16;
+
+/// An encoded message. Its items may borrow from objects that it keeps alive.
+#[derive(Default)]
+pub struct Encoded<'py> {
+    pub body: SmallVec<[u8; 256]>,
+    pub items: SmallVec<[Item; 2]>,
+    leaves: SmallVec<[Bound<'py, PyAny>; 2]>,
+    /// The objects that may occur again, and the indices of all but the first few.
+    seen: SmallVec<[Bound<'py, PyAny>; FEW]>,
+    indices: FxHashMap<usize, usize>,
+    /// The tuples that are still being written, which the decoder could not refer to yet.
+    open_tuples: SmallVec<[usize; 4]>,
+}
+
+enum Stop {
+    NeedsPickle,
+    Failed(PyErr),
+}
+
+impl From<PyErr> for Stop {
+    fn from(error: PyErr) -> Self {
+        Self::Failed(error)
+    }
+}
+
+/// Fills `message`, which must be new. No array is copied yet.
+#[inline]
+pub fn encode<'py>(object: &Bound<'py, PyAny>, message: &mut Encoded<'py>) -> PyResult<()> {
+    match message.value(object, 0) {
+        Ok(()) => Ok(()),
+        Err(Stop::Failed(error)) => Err(error),
+        Err(Stop::NeedsPickle) => {
+            *message = Encoded::default();
+            let dumps = hook!(object.py(), "tensorferry._pickling", "dumps")?;
+            let (pickle, leaves): (Bound<'py, PyBytes>, Bound<'py, PyAny>) = dumps.call1((object,))?.extract()?;
+            message.body.push(tag::PICKLE);
+            message.value(&leaves, 0).map_err(|stop| match stop {
+                Stop::Failed(error) => error,
+                Stop::NeedsPickle => PyRuntimeError::new_err("an array changed while it was being sent"),
+            })?;
+            message.body.extend_from_slice(pickle.as_bytes());
+            Ok(())
+        }
+    }
+}
+
+/// Whether `object` travels as an item.
+#[pyfunction]
+pub fn is_leaf(object: &Bound<'_, PyAny>) -> PyResult<bool> {
+    Ok(leaf(object)?.is_some())
+}
+
+/// The item that a leaf travels as, its tag, and NumPy's type number. The item may borrow from the object.
+#[inline]
+fn leaf(object: &Bound<'_, PyAny>) -> PyResult<Option<(Item, u8, Option<u8>)>> {
+    let py = object.py();
+    if numpy::is_array(object)? {
+        // SAFETY: it is an array, and the caller keeps it alive.
+        return Ok(unsafe { numpy::borrow(object) }?.map(|(tensor, number)| (tensor.into(), tag::NUMPY, Some(number))));
+    }
+    if let Some(torch) = Torch::get(py)?.filter(|torch| torch.is_tensor(object)) {
+        return Ok(torch.read_whole(object)?.map(|tensor| (tensor.into(), tag::TORCH, None)));
+    }
+    let item = if let Ok(tensor) = object.cast_exact::<Tensor>() {
+        tensor.get().numpy_dtype.is_none().then(|| tensor.get().on_current_stream(py)).transpose()?.map(Item::Tensor)
+    } else if let Ok(queue) = object.cast::<Queue>() {
+        Some(queue.get().open()?.into())
+    } else {
+        object.cast_exact::<Handle>().ok().map(|handle| handle.get().duplicate()).transpose()?.map(Item::Handle)
+    };
+    Ok(item.map(|item| (item, tag::ITEM, None)))
+}
+
+impl<'py> Encoded<'py> {
+    fn value(&mut self, object: &Bound<'py, PyAny>, depth: usize) -> Result<(), Stop> {
+        if let Ok(text) = object.cast_exact::<PyString>() {
+            self.bytes(object, tag::STR, text.to_str().map_err(|_| Stop::NeedsPickle)?.as_bytes())
+        } else if let Ok(int) = object.cast_exact::<PyInt>() {
+            self.scalar(tag::INT, &int.extract::<i64>().map_err(|_| Stop::NeedsPickle)?.to_ne_bytes())
+        } else if let Ok(float) = object.cast_exact::<PyFloat>() {
+            self.scalar(tag::FLOAT, &float.value().to_ne_bytes())
+        } else if object.is_none() {
+            self.scalar(tag::NONE, &[])
+        } else if let Ok(flag) = object.cast_exact::<PyBool>() {
+            self.scalar(if flag.is_true() { tag::TRUE } else { tag::FALSE }, &[])
+        } else if let Ok(bytes) = object.cast_exact::<PyBytes>() {
+            self.bytes(object, tag::BYTES, bytes.as_bytes())
+        } else if depth == MAX_DEPTH {
+            Err(Stop::NeedsPickle)
+        } else {
+            self.compound(object, depth)
+        }
+    }
+
+    #[inline]
+    fn scalar(&mut self, tag: u8, bytes: &[u8]) -> Result<(), Stop> {
+        self.body.push(tag);
+        self.body.extend_from_slice(bytes);
+        Ok(())
+    }
+
+    fn bytes(&mut self, object: &Bound<'py, PyAny>, tag: u8, bytes: &[u8]) -> Result<(), Stop> {
+        let Some(remember) = self.first_sight(object)? else { return Ok(()) };
+        self.sized(tag | remember, bytes.len())?;
+        self.body.extend_from_slice(bytes);
+        Ok(())
+    }
+
+    fn sized(&mut self, tag: u8, len: usize) -> Result<(), Stop> {
+        self.scalar(tag, &u32::try_from(len).map_err(|_| Stop::NeedsPickle)?.to_ne_bytes())
+    }
+
+    /// Refers back to `object` if it has been written. If not, returns the bit to add to its tag.
+    fn first_sight(&mut self, object: &Bound<'py, PyAny>) -> Result<Option<u8>, Stop> {
+        // SAFETY: the object is alive. Its container has one reference and the walk another, so it is nowhere else.
+        if !self.body.is_empty() && unsafe { ffi::Py_REFCNT(object.as_ptr()) } <= 2 {
+            return Ok(Some(0));
+        }
+        let address = object.as_ptr() as usize;
+        match self
+            .seen
+            .iter()
+            .take(FEW)
+            .position(|seen| seen.is(object))
+            .or_else(|| self.indices.get(&address).copied())
+        {
+            Some(_) if self.open_tuples.contains(&address) => Err(Stop::NeedsPickle),
+            Some(index) => self.sized(tag::AGAIN, index).map(|()| None),
+            None => {
+                if self.seen.len() >= FEW {
+                    self.indices.insert(address, self.seen.len());
+                }
+                self.seen.push(object.clone());
+                Ok(Some(tag::REMEMBER))
+            }
+        }
+    }
+
+    fn compound(&mut self, object: &Bound<'py, PyAny>, depth: usize) -> Result<(), Stop> {
+        let is_container = object.is_exact_instance_of::<PyDict>()
+            || object.is_exact_instance_of::<PyTuple>()
+            || object.is_exact_instance_of::<PyList>();
+        let Some(remember) = (if depth == 0 && !is_container { Some(0) } else { self.first_sight(object)? }) else {
+            return Ok(());
+        };
+        if let Ok(dict) = object.cast_exact::<PyDict>() {
+            self.dict(dict, remember, depth)
+        } else if let Ok(list) = object.cast_exact::<PyList>() {
+            // Reading an array can let another thread change the list, which `get_item` then notices.
+            let len = list.len();
+            self.sized(tag::LIST | remember, len)?;
+            (0..len).try_for_each(|index| self.value(&list.get_item(index)?, depth + 1))
+        } else if let Ok(tuple) = object.cast_exact::<PyTuple>() {
+            self.open_tuples.push(object.as_ptr() as usize);
+            self.sized(tag::TUPLE | remember, tuple.len())?;
+            tuple.iter().try_for_each(|value| self.value(&value, depth + 1))?;
+            self.open_tuples.pop();
+            Ok(())
+        } else {
+            let (item, tag, number) = leaf(object)?.ok_or(Stop::NeedsPickle)?;
+            self.items.push(item);
+            self.leaves.push(object.clone());
+            self.scalar(tag | remember, number.as_slice())
+        }
+    }
+
+    fn dict(&mut self, dict: &Bound<'py, PyDict>, remember: u8, depth: usize) -> Result<(), Stop> {
+        let (py, len) = (dict.py(), dict.len());
+        self.sized(tag::DICT | remember, len)?;
+        let (mut position, mut key, mut value) = (0, std::ptr::null_mut(), std::ptr::null_mut());
+        for _ in 0..len {
+            // SAFETY: the references are borrowed, and are owned before any Python code can run.
+            let pair = unsafe {
+                (ffi::PyDict_Next(dict.as_ptr(), &mut position, &mut key, &mut value) != 0)
+                    .then(|| [key, value].map(|object| Bound::from_borrowed_ptr(py, object)))
+            };
+            let pair =
+                pair.ok_or_else(|| PyRuntimeError::new_err("a dictionary changed size while it was being sent"))?;
+            pair.iter().try_for_each(|object| self.value(object, depth + 1))?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,154 @@
+//! The module's plain functions.
+
+use std::ffi::OsString;
+
+use pyo3::exceptions::PyTypeError;
+use pyo3::prelude::*;
+use pyo3::types::{IntoPyDict, PyDict, PyFrozenSet};
+use tensorferry::{DType, Device, Group};
+
+use crate::errors::OrRaise;
+use crate::libraries::numpy;
+use crate::libraries::torch::Torch;
+use crate::queue::Queue;
+use crate::runtime::blocking;
+use crate::tensor::{Tensor, parse_device};
+
+/// A dtype by its name, or an opaque one by its size.
+#[derive(FromPyObject, IntoPyObject)]
+pub enum ElementType {
+    Name(String),
+    Size(u32),
+}
+
+impl ElementType {
+    fn resolve(self) -> PyResult<DType> {
+        match self {
+            Self::Name(name) => DType::from_name(&name)
+                .ok_or_else(|| PyTypeError::new_err(format!("tensorferry has no dtype {name:?}"))),
+            Self::Size(size) => Ok(DType::Opaque(size)),
+        }
+    }
+}
+
+impl From<DType> for ElementType {
+    fn from(dtype: DType) -> Self {
+        dtype.name().map_or(Self::Size(dtype.size() as u32), |name| Self::Name(name.into()))
+    }
+}
+
+#[pyfunction]
+pub fn dtype_names(py: Python<'_>) -> PyResult<Bound<'_, PyFrozenSet>> {
+    PyFrozenSet::new(py, DType::NAMED.iter().filter_map(|dtype| dtype.name()))
+}
+
+#[pyfunction]
+pub fn from_bytes(py: Python<'_>, data: &[u8], shape: Vec<usize>, dtype: ElementType) -> PyResult<Tensor> {
+    tensorferry::Tensor::from_bytes(data, dtype.resolve()?, &shape).map(Tensor::from).or_raise(py)
+}
+
+#[pyfunction]
+pub fn empty(shape: Vec<usize>, dtype: ElementType, device: &Bound<'_, PyAny>) -> PyResult<Tensor> {
+    let (py, dtype, device) = (device.py(), dtype.resolve()?, parse_device(device)?);
+    blocking(py, |wait| tensorferry::Tensor::empty(&Group::home(wait)?, dtype, &shape, device, wait)).map(Tensor::from)
+}
+
+/// Stacks host arrays of one dtype and shape into a torch tensor, in the arena that `queue` uses.
+/// For any other samples it returns None.
+#[pyfunction]
+pub fn stack<'py>(
+    py: Python<'py>,
+    samples: Vec<Bound<'py, PyAny>>,
+    queue: &Queue,
+) -> PyResult<Option<Bound<'py, PyAny>>> {
+    let torch = Torch::import(py)?;
+    let mut tensors: Vec<tensorferry::Tensor> = Vec::with_capacity(samples.len());
+    for sample in &samples {
+        let tensor = if torch.is_tensor(sample) {
+            torch.read(sample, false)?
+        } else if numpy::is_array(sample)? {
+            // SAFETY: it is an array, and `samples` keeps it alive.
+            unsafe { numpy::borrow(sample) }?.map(|(tensor, _)| tensor)
+        } else {
+            None
+        };
+        let fits = |tensor: &tensorferry::Tensor| {
+            let (layout, first) = (tensor.layout(), tensors.first().unwrap_or(tensor).layout());
+            tensor.device() == Device::Cpu
+                && layout.dtype().name().is_some()
+                && layout.dtype() == first.dtype()
+                && layout.shape() == first.shape()
+        };
+        let Some(tensor) = tensor.filter(fits) else { return Ok(None) };
+        tensors.push(tensor);
+    }
+    let queue = queue.open()?;
+    torch.build(py, blocking(py, |wait| tensorferry::Tensor::stack(&tensors, queue.group(), wait))?).map(Some)
+}
+
+/// Reports on the shared memory of this process's groups, counting every member's.
+#[pyfunction]
+pub fn stats(py: Python<'_>) -> PyResult<Bound<'_, PyDict>> {
+    let stats = blocking(py, tensorferry::stats)?;
+    [
+        ("host_bytes_in_use", stats.host_bytes_in_use),
+        ("host_bytes_reserved", stats.host_bytes_reserved),
+        ("host_bytes_budget", stats.host_bytes_budget),
+        ("queue_bytes", stats.queue_bytes),
+        ("device_bytes_in_use", stats.device_bytes_in_use),
+        ("device_bytes_reserved", stats.device_bytes_reserved),
+        ("parked_bytes", stats.parked_bytes),
+        ("members", stats.members),
+    ]
+    .into_py_dict(py)
+}
+
+/// Gives free shared memory back to the system now, rather than after a few idle seconds.
+#[pyfunction]
+pub fn trim(py: Python<'_>) -> PyResult<()> {
+    blocking(py, tensorferry::trim)
+}
+
+#[pyfunction]
+pub fn finish_sends(py: Python<'_>) -> PyResult<()> {
+    blocking(py, tensorferry::finish_sends)
+}
+
+#[pyfunction]
+pub fn capture_started() {
+    tensorferry::capture_started();
+}
+
+#[pyfunction]
+pub fn capture_ended() {
+    tensorferry::capture_ended();
+}
+
+#[pyfunction]
+pub fn die_with(pid: u32) -> PyResult<()> {
+    Ok(tensorferry::die_with(pid)?)
+}
+
+#[pyfunction]
+pub fn set_keeper_command(words: Vec<OsString>) {
+    tensorferry::keeper::set_command(words);
+}
+
+#[pyfunction]
+pub fn run_keeper() {
+    // SAFETY: only the keeper's command calls this, in an interpreter that has done nothing else.
+    unsafe { tensorferry::keeper::main() }
+}
+
+#[cfg(feature = "testing")]
+#[pyfunction]
+#[pyo3(signature = (nth, stop = false))]
+pub fn halt_at(nth: u64, stop: bool) {
+    tensorferry::testing::halt_at(nth, stop);
+}
+
+#[cfg(feature = "testing")]
+#[pyfunction]
+pub fn decode_body<'py>(py: Python<'py>, body: &[u8], tensors: Vec<Bound<'py, Tensor>>) -> PyResult<Bound<'py, PyAny>> {
+    crate::codec::decode(py, body, tensors.iter().map(|tensor| tensor.get().inner.clone().into()))
+}

@@ -1,0 +1,33 @@
+//! `tensorferry._native`: object trees, array libraries and the GIL, over the core crate.
+
+mod codec;
+mod dlpack;
+mod errors;
+mod functions;
+mod libraries;
+mod queue;
+mod runtime;
+mod tensor;
+mod ticket;
+
+#[pyo3::pymodule(gil_used = true)]
+mod _native {
+    #[pymodule_export]
+    use super::codec::is_leaf;
+    #[pymodule_export]
+    use super::functions::{
+        capture_ended, capture_started, die_with, dtype_names, empty, finish_sends, from_bytes, run_keeper,
+        set_keeper_command, stack, stats, trim,
+    };
+    #[cfg(feature = "testing")]
+    #[pymodule_export]
+    use super::functions::{decode_body, halt_at};
+    #[pymodule_export]
+    use super::libraries::{wrap_array, wrap_capsule, wrap_pointer};
+    #[pymodule_export]
+    use super::queue::Queue;
+    #[pymodule_export]
+    use super::tensor::Tensor;
+    #[pymodule_export]
+    use super::ticket::{Bearer, Handle, issue_ticket, open_ticket};
+}

@@ -1,0 +1,145 @@
+//! NumPy arrays, through NumPy's C interface.
+
+use std::any::Any;
+use std::ffi::c_int;
+use std::sync::{Arc, OnceLock};
+
+use numpy::npyffi::{self, NPY_ARRAY_WRITEABLE, NPY_TYPES, NpyTypes, PY_ARRAY_API};
+use numpy::{PyArrayDescr, PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
+use pyo3::exceptions::{PyTypeError, PyValueError};
+use pyo3::intern;
+use pyo3::prelude::*;
+use tensorferry::{DType, Device, Layout};
+
+use crate::errors::OrRaise;
+use crate::runtime::{hook, keep_alive};
+use crate::tensor::Tensor;
+
+/// Whether `object` is exactly an `ndarray`. This never imports NumPy.
+#[inline]
+pub fn is_array(object: &Bound<'_, PyAny>) -> PyResult<bool> {
+    static ARRAY: OnceLock<Py<PyAny>> = OnceLock::new();
+    let array = super::when_imported(&ARRAY, intern!(object.py(), "numpy"), "ndarray", |class| Ok(class.unbind()))?;
+    Ok(array.is_some_and(|class| object.get_type_ptr() == class.as_ptr().cast()))
+}
+
+/// The dtype that a type number alone stands for, if it is a number or a boolean.
+#[inline]
+pub fn dtype_of(py: Python<'_>, number: u8) -> Option<Bound<'_, PyArrayDescr>> {
+    let is_plain =
+        c_int::from(number) < NPY_TYPES::NPY_OBJECT as c_int || c_int::from(number) == NPY_TYPES::NPY_HALF as c_int;
+    // SAFETY: NumPy returns a new reference to a dtype for each of these numbers.
+    is_plain.then(|| unsafe {
+        Bound::from_owned_ptr(py, PY_ARRAY_API.PyArray_DescrFromType(py, number.into()).cast()).cast_into_unchecked()
+    })
+}
+
+/// The type number of `dtype`, if that says all there is to say about it.
+#[inline]
+fn plain_number(dtype: &Bound<'_, PyArrayDescr>) -> Option<u8> {
+    let number = u8::try_from(dtype.num()).ok()?;
+    let plain = dtype_of(dtype.py(), number)?;
+    // An unpickled dtype is a copy of the plain one.
+    let is_copy = || {
+        plain.is_equiv_to(dtype)
+            && !dtype.has_fields()
+            && dtype.getattr(intern!(dtype.py(), "metadata")).is_ok_and(|metadata| metadata.is_none())
+    };
+    (plain.is(dtype) || is_copy()).then_some(number)
+}
+
+fn element_type(dtype: &Bound<'_, PyArrayDescr>, is_plain: bool) -> DType {
+    let code = [(b'i', 0), (b'u', 1), (b'f', 2), (b'c', 5), (b'b', 6)]
+        .into_iter()
+        .find(|(kind, _)| is_plain && *kind == dtype.kind());
+    let named = code
+        .zip(u8::try_from(dtype.itemsize() * 8).ok())
+        .and_then(|((_, code), bits)| DType::from_dlpack(code, bits, 1));
+    named.unwrap_or(DType::Opaque(dtype.itemsize() as u32))
+}
+
+/// # Safety
+/// `object` must be an array, and outlive the result unless `owner` keeps it alive.
+#[inline]
+unsafe fn view(
+    object: &Bound<'_, PyAny>,
+    dtype: DType,
+    owner: Option<Arc<dyn Any + Send + Sync>>,
+) -> PyResult<tensorferry::Tensor> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let array = object.cast_unchecked::<PyUntypedArray>();
+        let fields = &*npyffi::_PyArray_GET_ITEM_DATA(array.as_array_ptr());
+        let layout = Layout::new(dtype, array.shape(), array.strides()).or_raise(object.py())?;
+        Ok(tensorferry::Tensor::from_raw(fields.data.cast(), layout, Device::Cpu, owner)
+            .read_only_if(fields.flags & NPY_ARRAY_WRITEABLE == 0))
+    }
+}
+
+/// An array of numbers or booleans as a tensor, with its type number.
+///
+/// # Safety
+/// `object` must be an array, and outlive the result.
+#[inline]
+pub unsafe fn borrow(object: &Bound<'_, PyAny>) -> PyResult<Option<(tensorferry::Tensor, u8)>> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let dtype = object.cast_unchecked::<PyUntypedArray>().dtype();
+        plain_number(&dtype).map(|number| Ok((view(object, element_type(&dtype, true), None)?, number))).transpose()
+    }
+}
+
+/// An array of any dtype that holds no Python objects, kept alive by the result.
+pub fn wrap(object: &Bound<'_, PyAny>) -> PyResult<Tensor> {
+    let dtype = object.cast::<PyUntypedArray>()?.dtype();
+    if dtype.has_object() {
+        return Err(PyTypeError::new_err(format!(
+            "an array of dtype {dtype} holds Python objects, which cannot be shared"
+        )));
+    }
+    let element = element_type(&dtype, plain_number(&dtype).is_some());
+    // SAFETY: the owner keeps the array.
+    let inner = unsafe { view(object, element, keep_alive(object)) }?;
+    Ok(Tensor { inner, numpy_dtype: element.name().is_none().then(|| dtype.into_any().unbind()), has_stream: false })
+}
+
+/// An array over the memory of `owner`, a host tensor.
+#[inline]
+pub fn build<'py>(owner: Bound<'py, Tensor>, dtype: Bound<'py, PyArrayDescr>) -> PyResult<Bound<'py, PyAny>> {
+    let (py, tensor) = (owner.py(), &owner.get().inner);
+    let layout = tensor.layout();
+    if tensor.device() != Device::Cpu {
+        return Err(PyTypeError::new_err(format!(
+            "NumPy cannot use memory on {}; call .to('cpu') first",
+            tensor.device()
+        )));
+    }
+    if dtype.itemsize() != layout.dtype().size() || dtype.has_object() || dtype.has_subarray() {
+        return Err(PyValueError::new_err(format!("cannot view {tensor:?} as dtype {dtype}")));
+    }
+    if tensor.is_shared() {
+        hook!(py, "tensorferry._libraries.numpy", "alias_through_multiprocessing")?.call0()?;
+    }
+    let flags = if tensor.is_read_only() { 0 } else { NPY_ARRAY_WRITEABLE };
+    // SAFETY: NumPy copies the shape and strides, and takes over the references to the dtype and the owner.
+    unsafe {
+        let (class, rank) = (npyffi::get_type_object(py, NpyTypes::PyArray_Type), layout.shape().len() as c_int);
+        let (shape, strides) = (layout.shape().as_ptr().cast_mut().cast(), layout.strides().as_ptr().cast_mut());
+        let array = PY_ARRAY_API.PyArray_NewFromDescr(
+            py,
+            class,
+            dtype.into_dtype_ptr(),
+            rank,
+            shape,
+            strides,
+            tensor.data_ptr().cast(),
+            flags,
+            std::ptr::null_mut(),
+        );
+        let array = Bound::from_owned_ptr_or_err(py, array)?;
+        if PY_ARRAY_API.PyArray_SetBaseObject(py, array.as_ptr().cast(), owner.into_ptr()) != 0 {
+            return Err(PyErr::fetch(py));
+        }
+        Ok(array)
+    }
+}

@@ -1,0 +1,176 @@
+//! PyTorch tensors, through DLPack's C exchange table.
+
+use std::mem::MaybeUninit;
+use std::sync::OnceLock;
+
+use dlpark::ffi::{DLDeviceType, DLManagedTensorVersioned, DLPackExchangeAPI, DLTensor};
+use pyo3::exceptions::{PyRuntimeError, PyTypeError};
+use pyo3::prelude::*;
+use pyo3::{ffi, intern};
+use tensorferry::{DType, Device, Stream, Tensor};
+
+use crate::dlpack;
+use crate::runtime::{hook, keep_alive};
+
+pub struct Torch {
+    class: Py<PyAny>,
+    exchange: Exchange,
+    /// Methods of a tensor that are true when its bytes are not the whole story.
+    irregularities: Vec<Py<PyAny>>,
+    /// PyTorch's dtype for each of ours. Others, such as `int4`, are described to us as one of these.
+    dtypes: Vec<(DType, Py<PyAny>)>,
+    /// Tells whether a storage is in PyTorch's own shared memory.
+    is_shared_by_torch: Py<PyAny>,
+}
+
+struct Exchange(&'static DLPackExchangeAPI);
+
+// SAFETY: the table is constant, and lives as long as the process.
+unsafe impl Send for Exchange {}
+// SAFETY: likewise.
+unsafe impl Sync for Exchange {}
+
+static TORCH: OnceLock<Torch> = OnceLock::new();
+
+impl Torch {
+    /// PyTorch, if someone has imported it.
+    #[inline]
+    pub fn get(py: Python<'_>) -> PyResult<Option<&'static Self>> {
+        super::when_imported(&TORCH, intern!(py, "torch"), "Tensor", Self::new)
+    }
+
+    #[inline]
+    pub fn import(py: Python<'_>) -> PyResult<&'static Self> {
+        if TORCH.get().is_none() {
+            py.import("torch")?;
+        }
+        Self::get(py)?.ok_or_else(|| PyRuntimeError::new_err("the module 'torch' has no Tensor"))
+    }
+
+    fn new(class: Bound<'_, PyAny>) -> PyResult<Self> {
+        let seams = hook!(class.py(), "tensorferry._libraries.torch_seams", "for_native_code")?;
+        let (capsule, irregularities, is_shared_by_torch): (Bound<'_, PyAny>, _, _) = seams.call0()?.extract()?;
+        // SAFETY: a capsule of this name holds the table.
+        let table = unsafe {
+            ffi::PyCapsule_GetPointer(capsule.as_ptr(), c"dlpack_exchange_api".as_ptr())
+                .cast::<DLPackExchangeAPI>()
+                .as_ref()
+        };
+        let table = table.ok_or_else(|| PyErr::fetch(class.py()))?;
+        if table.header.version.major != 1 {
+            return Err(PyRuntimeError::new_err(format!(
+                "this PyTorch speaks DLPack {}, and tensorferry DLPack 1",
+                table.header.version.major
+            )));
+        }
+        let torch = class.py().import("torch")?;
+        let dtypes = DType::NAMED
+            .iter()
+            .filter_map(|dtype| Some((*dtype, torch.getattr(dtype.name()?).ok()?.unbind())))
+            .collect();
+        Ok(Self { class: class.unbind(), exchange: Exchange(table), irregularities, dtypes, is_shared_by_torch })
+    }
+
+    /// Whether `object` is exactly a `torch.Tensor`.
+    #[inline]
+    pub fn is_tensor(&self, object: &Bound<'_, PyAny>) -> bool {
+        object.get_type_ptr() == self.class.as_ptr().cast()
+    }
+
+    /// The memory of a tensor whose values are its bytes, on its current stream; otherwise nothing.
+    /// On the host and without `keep`, the caller must keep the object alive.
+    #[inline]
+    pub fn read(&self, object: &Bound<'_, PyAny>, keep: bool) -> PyResult<Option<Tensor>> {
+        let (py, mut description) = (object.py(), MaybeUninit::<DLTensor>::uninit());
+        if object.getattr(intern!(py, "requires_grad"))?.is_truthy()? {
+            return Ok(None);
+        }
+        for method in &self.irregularities {
+            if method.bind(py).call1((object,))?.is_truthy()? {
+                return Ok(None);
+            }
+        }
+        let describe = self.exchange.0.dltensor_from_py_object_no_sync.ok_or_else(missing)?;
+        // SAFETY: the object is a tensor. PyTorch refuses those that DLPack cannot describe, such as sparse ones.
+        if unsafe { describe(object.as_ptr().cast(), description.as_mut_ptr()) } != 0 {
+            PyErr::take(py);
+            return Ok(None);
+        }
+        // SAFETY: the call has filled it in, and it is valid until the tensor changes.
+        let description = unsafe { description.assume_init() };
+        let on_gpu = description.device.device_type == DLDeviceType::CUDA;
+        // The storage, because a tensor can be pointed at another.
+        let owner =
+            if keep || on_gpu { keep_alive(&object.call_method0(intern!(py, "untyped_storage"))?) } else { None };
+        // SAFETY: the owner or the caller keeps the memory.
+        let Ok(tensor) = (unsafe { dlpack::read(py, &description, owner) }) else { return Ok(None) };
+        let dtype = object.getattr(intern!(py, "dtype"))?;
+        if !self.dtypes.iter().any(|(ours, theirs)| *ours == tensor.layout().dtype() && dtype.is(theirs)) {
+            return Ok(None);
+        }
+        Ok(Some(match tensor.device() {
+            Device::Cuda(index) => tensor.on_stream(self.current_stream(py, index)?),
+            Device::Cpu => tensor,
+        }))
+    }
+
+    /// As [`Self::read`], for a tensor that has nothing else to send: no attributes, and no memory of PyTorch's to share.
+    #[inline]
+    pub fn read_whole(&self, object: &Bound<'_, PyAny>) -> PyResult<Option<Tensor>> {
+        let py = object.py();
+        let Some(tensor) = self.read(object, false)? else { return Ok(None) };
+        let is_shared = || {
+            self.is_shared_by_torch.bind(py).call1((object.call_method0(intern!(py, "untyped_storage"))?,))?.is_truthy()
+        };
+        let has_more =
+            object.getattr(intern!(py, "__dict__"))?.is_truthy()? || (tensor.device() == Device::Cpu && is_shared()?);
+        Ok((!has_more).then_some(tensor))
+    }
+
+    fn current_stream(&self, py: Python<'_>, index: u32) -> PyResult<Stream> {
+        let (ask, mut stream) = (self.exchange.0.current_work_stream.ok_or_else(missing)?, std::ptr::null_mut());
+        // SAFETY: the output is valid for a write, and PyTorch's streams are never destroyed.
+        unsafe {
+            if ask(DLDeviceType::CUDA, index as i32, &mut stream) == 0 {
+                Ok(Stream::from_raw(stream as usize))
+            } else {
+                Err(PyErr::fetch(py))
+            }
+        }
+    }
+
+    /// A torch tensor over the memory of `tensor`, with a storage of exactly its size.
+    #[inline]
+    pub fn build<'py>(&self, py: Python<'py>, tensor: Tensor) -> PyResult<Bound<'py, PyAny>> {
+        if tensor.device() != Device::Cpu {
+            hook!(py, "torch.cuda", "init")?.call0()?;
+        }
+        if self.dtypes.iter().all(|(dtype, _)| *dtype != tensor.layout().dtype())
+            || tensor.layout().strides().iter().any(|stride| *stride < 0)
+        {
+            return Err(PyTypeError::new_err(format!("PyTorch cannot view {tensor:?}")));
+        }
+        let (is_shared, owner) = (tensor.is_shared(), crate::tensor::Tensor::from(tensor.clone()));
+        let build = self.exchange.0.managed_tensor_to_py_object_no_sync.ok_or_else(missing)?;
+        let (managed, mut object) = (dlpack::export::<DLManagedTensorVersioned>(tensor, false)?, std::ptr::null_mut());
+        // SAFETY: PyTorch takes over the description, and returns a new reference.
+        let object = unsafe {
+            Bound::from_owned_ptr_or_err(
+                py,
+                if build(managed, &mut object) == 0 { object.cast() } else { std::ptr::null_mut() },
+            )
+        }?;
+        // PyTorch's own sharing would point the storage elsewhere and release our memory, although an
+        // earlier `.numpy()` may still read it. As an attribute, it lasts as long as the storage.
+        let storage = object.call_method0(intern!(py, "untyped_storage"))?;
+        storage.setattr(intern!(py, "_tensorferry_memory"), owner)?;
+        if is_shared {
+            hook!(py, "tensorferry._libraries.torch_memory", "mark_shared")?.call1((storage,))?;
+        }
+        Ok(object)
+    }
+}
+
+fn missing() -> PyErr {
+    PyRuntimeError::new_err("this PyTorch's DLPack exchange table is incomplete")
+}

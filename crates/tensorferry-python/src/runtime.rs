@@ -1,0 +1,82 @@
+//! Living with the interpreter: the GIL, signals, and calls up into the Python package.
+
+use std::any::Any;
+use std::ffi::{c_int, c_void};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
+
+use pyo3::prelude::*;
+use tensorferry::{Error, Runtime, Wait};
+
+use crate::errors::to_python;
+
+/// A function or class of the Python package, imported on first use.
+macro_rules! hook {
+    ($py:expr, $module:literal, $name:literal) => {{
+        // Not initialised under a lock: the import releases the GIL, and another thread may then fork.
+        static HOOK: std::sync::OnceLock<Py<PyAny>> = std::sync::OnceLock::new();
+        match HOOK.get() {
+            Some(hook) => PyResult::Ok(hook.bind($py)),
+            None => $py
+                .import($module)
+                .and_then(|module| module.getattr($name))
+                .map(|hook| HOOK.get_or_init(|| hook.unbind()).bind($py)),
+        }
+    }};
+}
+pub(crate) use hook;
+
+/// Releases the GIL to wait and to copy, and lets Ctrl-C end a wait.
+pub struct Interpreter<'py>(pub Python<'py>);
+
+impl Runtime for Interpreter<'_> {
+    fn detach(&self, work: &mut (dyn FnMut() + Send)) {
+        self.0.detach(work);
+    }
+
+    fn check_interrupt(&self) -> tensorferry::Result<()> {
+        self.0.check_signals().map_err(|error| Error::Interrupted(error.into()))
+    }
+}
+
+/// Makes a call into the core that may block for up to `timeout`.
+#[inline]
+pub fn within<T>(py: Python<'_>, timeout: Option<Duration>, call: impl FnOnce(&Wait<'_>) -> T) -> T {
+    call(&Wait::new(timeout, &Interpreter(py)))
+}
+
+/// Makes a call into the core that has no time limit.
+pub fn blocking<T>(py: Python<'_>, call: impl FnOnce(&Wait<'_>) -> tensorferry::Result<T>) -> PyResult<T> {
+    within(py, None, call).map_err(|error| to_python(py, error))
+}
+
+/// Keeps a Python object alive on behalf of the core, which may let go of it on any thread.
+pub fn keep_alive(object: &Bound<'_, PyAny>) -> Option<Arc<dyn Any + Send + Sync>> {
+    Some(Arc::new((object.clone().unbind(), Collect)))
+}
+
+/// Without the GIL, PyO3 defers a release until its next call. Dropping this makes that call come soon.
+struct Collect;
+
+impl Drop for Collect {
+    fn drop(&mut self) {
+        static SCHEDULED: AtomicBool = AtomicBool::new(false);
+
+        extern "C" fn collect(_: *mut c_void) -> c_int {
+            SCHEDULED.store(false, SeqCst);
+            Python::try_attach(|_| ());
+            0
+        }
+
+        // SAFETY: neither function needs the GIL.
+        if unsafe {
+            pyo3::ffi::Py_IsInitialized() != 0
+                && !SCHEDULED.swap(true, SeqCst)
+                && pyo3::ffi::Py_AddPendingCall(Some(collect), std::ptr::null_mut()) != 0
+        } {
+            SCHEDULED.store(false, SeqCst);
+        }
+    }
+}

@@ -1,0 +1,228 @@
+//! `tensorferry.Tensor`.
+
+use dlpark::ffi::{DLManagedTensor, DLManagedTensorVersioned};
+use pyo3::exceptions::{PyBufferError, PyTypeError};
+use pyo3::prelude::*;
+use pyo3::types::PyTuple;
+use tensorferry::{Device, Group, Stream};
+
+use crate::dlpack;
+use crate::errors::OrRaise;
+use crate::functions::ElementType;
+use crate::libraries::numpy;
+use crate::libraries::torch::Torch;
+use crate::runtime::{blocking, hook};
+
+/// Memory with a dtype, a shape, strides and a device. It computes nothing: view it with
+/// `numpy()`, `torch()` or any library's `from_dlpack`, none of which copies.
+#[pyclass(frozen, weakref, module = "tensorferry")]
+pub struct Tensor {
+    pub inner: tensorferry::Tensor,
+    /// The dtype, when only NumPy can name it.
+    pub numpy_dtype: Option<Py<PyAny>>,
+    /// Whether an adapter has set the stream, for the send that it is part of.
+    pub has_stream: bool,
+}
+
+impl From<tensorferry::Tensor> for Tensor {
+    #[inline]
+    fn from(inner: tensorferry::Tensor) -> Self {
+        Self { inner, numpy_dtype: None, has_stream: false }
+    }
+}
+
+/// A device in any library's spelling.
+pub fn parse_device(device: &Bound<'_, PyAny>) -> PyResult<Device> {
+    let index: Option<u32> = hook!(device.py(), "tensorferry._gpu", "gpu_index")?.call1((device,))?.extract()?;
+    Ok(index.map_or(Device::Cpu, Device::Cuda))
+}
+
+impl Tensor {
+    /// The core's tensor, on the stream that the caller's libraries have current.
+    pub fn on_current_stream(&self, py: Python<'_>) -> PyResult<tensorferry::Tensor> {
+        let (Device::Cuda(index), false) = (self.inner.device(), self.has_stream) else {
+            return Ok(self.inner.clone());
+        };
+        let stream = hook!(py, "tensorferry._gpu", "current_stream")?.call1((index,))?.extract()?;
+        // SAFETY: the stream is current in this thread, so it outlives this thread's call.
+        Ok(self.inner.clone().on_stream(unsafe { Stream::from_raw(stream) }))
+    }
+
+    /// Another tensor with this one's dtype.
+    fn like(&self, py: Python<'_>, inner: tensorferry::Tensor) -> Self {
+        Self {
+            numpy_dtype: self.numpy_dtype.as_ref().map(|dtype| dtype.clone_ref(py)),
+            ..inner.on_stream(Stream::default()).into()
+        }
+    }
+
+    fn copy_to(&self, py: Python<'_>, device: Device) -> PyResult<tensorferry::Tensor> {
+        let source = self.on_current_stream(py)?;
+        blocking(py, |wait| source.copy_to(device, &Group::home(wait)?, wait))
+    }
+}
+
+#[pymethods]
+impl Tensor {
+    /// The length of each dimension.
+    #[getter]
+    fn shape<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
+        PyTuple::new(py, self.inner.layout().shape())
+    }
+
+    /// The bytes from one element to the next in each dimension, as in NumPy.
+    #[getter]
+    fn strides<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
+        PyTuple::new(py, self.inner.layout().strides())
+    }
+
+    /// The name of the element type, such as `"float32"`.
+    #[getter]
+    fn dtype(&self, py: Python<'_>) -> String {
+        self.numpy_dtype
+            .as_ref()
+            .map_or_else(|| self.inner.layout().dtype().to_string(), |dtype| dtype.bind(py).to_string())
+    }
+
+    /// `"cpu"`, or `"cuda:1"`.
+    #[getter]
+    fn device(&self) -> String {
+        self.inner.device().to_string()
+    }
+
+    /// The address of the first element. It is valid only while the tensor is alive.
+    #[getter]
+    fn data_ptr(&self) -> usize {
+        self.inner.data_ptr() as usize
+    }
+
+    /// The bytes in all the elements.
+    #[getter]
+    fn nbytes(&self) -> usize {
+        self.inner.layout().nbytes()
+    }
+
+    /// Whether it was shared on purpose, and so is sent by reference.
+    fn is_shared(&self) -> bool {
+        self.inner.is_shared()
+    }
+
+    /// A NumPy array over the same memory, which must be on the host.
+    fn numpy<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
+        let py = this.py();
+        let dtype = match &this.get().numpy_dtype {
+            Some(dtype) => dtype.bind(py).clone(),
+            None => hook!(py, "tensorferry._libraries.numpy", "dtype_named")?.call1((this.get().dtype(py),))?,
+        };
+        numpy::build(this.clone(), dtype.cast_into()?)
+    }
+
+    /// A torch tensor over the same memory. PyTorch has neither read-only memory nor negative
+    /// strides, so for those it is a copy.
+    fn torch<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        let layout = self.inner.layout();
+        if layout.dtype().name().is_none() {
+            return Err(PyTypeError::new_err(format!("PyTorch has no dtype {}", self.dtype(py))));
+        }
+        let item = layout.dtype().size();
+        let is_regular = self.data_ptr().is_multiple_of(item)
+            && layout.strides().iter().all(|stride| *stride >= 0 && stride % item as isize == 0);
+        let tensor = if is_regular && !self.inner.is_read_only() {
+            self.inner.clone()
+        } else {
+            self.copy_to(py, self.inner.device())?
+        };
+        Torch::import(py)?.build(py, tensor)
+    }
+
+    /// This tensor if it is on `device`, or else a copy there.
+    fn to<'py>(this: &Bound<'py, Self>, device: &Bound<'py, PyAny>) -> PyResult<Bound<'py, Self>> {
+        let (py, tensor, device) = (this.py(), this.get(), parse_device(device)?);
+        if device == tensor.inner.device() {
+            Ok(this.clone())
+        } else {
+            Bound::new(py, tensor.like(py, tensor.copy_to(py, device)?))
+        }
+    }
+
+    /// A tensor with these contents that is shared on purpose. It has the same memory if that is in the arena already.
+    fn _share(&self, py: Python<'_>) -> PyResult<Self> {
+        let source = self.on_current_stream(py)?;
+        Ok(self.like(py, blocking(py, |wait| source.share(&Group::home(wait)?, wait))?))
+    }
+
+    /// The arguments of `from_bytes` for this host tensor.
+    fn _to_bytes(&self, py: Python<'_>) -> PyResult<(Vec<u8>, &[usize], ElementType)> {
+        Ok((self.inner.to_bytes().or_raise(py)?, self.inner.layout().shape(), self.inner.layout().dtype().into()))
+    }
+
+    fn _private_users(&self) -> Option<usize> {
+        self.inner.private_users()
+    }
+
+    fn _is_in_arena(&self) -> bool {
+        self.inner.is_in_arena()
+    }
+
+    /// The same memory with another NumPy dtype, or with none.
+    fn _with_dtype(&self, numpy_dtype: Option<Py<PyAny>>) -> Self {
+        Self { inner: self.inner.clone(), numpy_dtype, has_stream: self.has_stream }
+    }
+
+    #[getter]
+    fn _numpy_dtype(&self) -> Option<&Py<PyAny>> {
+        self.numpy_dtype.as_ref()
+    }
+
+    #[pyo3(signature = (dtype = None, copy = None))]
+    fn __array__<'py>(
+        this: &Bound<'py, Self>,
+        dtype: Option<Bound<'py, PyAny>>,
+        copy: Option<bool>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        hook!(this.py(), "tensorferry._libraries.numpy", "convert")?.call1((Self::numpy(this)?, dtype, copy))
+    }
+
+    fn __dlpack_device__(&self) -> (u32, i32) {
+        let device = dlpack::device_of(self.inner.device());
+        (device.device_type.0, device.device_id)
+    }
+
+    #[pyo3(signature = (*, stream = None, max_version = None, dl_device = None, copy = None))]
+    fn __dlpack__<'py>(
+        &self,
+        py: Python<'py>,
+        stream: Option<isize>,
+        max_version: Option<(u32, u32)>,
+        dl_device: Option<(u32, i32)>,
+        copy: Option<bool>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let _ = stream;
+        if dl_device.is_some_and(|device| device != self.__dlpack_device__()) {
+            return Err(PyBufferError::new_err(format!("this tensor is on {}; call .to() first", self.inner.device())));
+        }
+        let copied = copy == Some(true);
+        let tensor = if copied { self.copy_to(py, self.inner.device())? } else { self.inner.clone() };
+        // SAFETY: each export is new.
+        unsafe {
+            if max_version.is_some_and(|(major, _)| major >= 1) {
+                dlpack::into_capsule(py, dlpack::export::<DLManagedTensorVersioned>(tensor, copied)?)
+            } else {
+                dlpack::into_capsule(py, dlpack::export::<DLManagedTensor>(tensor, copied)?)
+            }
+        }
+    }
+
+    fn __reduce__<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
+        hook!(this.py(), "tensorferry._tensor", "reduce_by_value")?.call1((this,))
+    }
+
+    fn __repr__(&self, py: Python<'_>) -> PyResult<String> {
+        Ok(format!(
+            "tensorferry.Tensor(shape={}, dtype='{}', device='{}')",
+            self.shape(py)?,
+            self.dtype(py),
+            self.device()
+        ))
+    }
+}

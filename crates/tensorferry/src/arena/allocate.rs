@@ -1,0 +1,156 @@
+//! Allocating blocks, and growing the arena when none fits.
+
+use std::time::Duration;
+
+use super::{Group, Hold, Ledger, Span, flight, parking};
+use crate::cuda::{self, Gpu};
+use crate::error::{During, size};
+use crate::os::{self, Handle};
+use crate::shared::{Exhausted, Id, Space, Tx, UNIT};
+use crate::testing::kill_point;
+use crate::{Error, Result, Wait};
+
+/// Sizes are 32-bit counts of units, and a segment is rounded up from its block.
+const MAX_BLOCK: usize = 1 << 39;
+/// How long an allocation that is about to fail polls for this process's parked blocks.
+const PARKED_PATIENCE: Duration = Duration::from_secs(1);
+
+/// A new block.
+pub(crate) struct Allocation {
+    hold: Hold,
+    pub span: Span,
+    /// How many of its leading bytes may have pages already.
+    pub warm: usize,
+}
+
+impl Allocation {
+    pub fn into_parts(self) -> (Hold, Span) {
+        (self.hold, self.span)
+    }
+}
+
+type Outcome = Result<(Hold, usize), Exhausted>;
+
+impl Group {
+    /// The space of `gpu`'s memory.
+    pub(crate) fn space_of(&self, gpu: &Gpu, wait: &Wait<'_>) -> Result<Space> {
+        let tx = self.member.begin(wait)?;
+        let space = tx.gpu_space(gpu.uuid).map_err(table_full)?;
+        tx.commit();
+        Ok(space)
+    }
+
+    pub(crate) fn allocate(&self, space: Space, len: usize, wait: &Wait<'_>) -> Result<Allocation> {
+        if len > MAX_BLOCK {
+            return Err(Error::OutOfMemory(format!(
+                "cannot allocate {}: one block can be at most {}",
+                size(len as u64),
+                size(MAX_BLOCK as u64)
+            )));
+        }
+        let units = len.div_ceil(UNIT).max(1) as u32;
+        let mut reclaimed = false;
+        let (hold, warm) = loop {
+            let outcome = match self.cut(units, wait, |tx| tx.find_extent(space, units))? {
+                Err(Exhausted::Extents) => self.grow(space, units, reclaimed, wait)?,
+                outcome => outcome,
+            };
+            match outcome {
+                Ok(block) => break block,
+                Err(exhausted @ Exhausted::Table(_)) if reclaimed => return Err(table_full(exhausted)),
+                Err(_) if reclaimed => return Err(self.out_of_memory(space, len, wait)),
+                Err(exhausted) => self.reclaim(space, exhausted, wait)?,
+            }
+            reclaimed = true;
+        };
+        kill_point("allocated");
+        Ok(Allocation { span: hold.span(wait)?, hold, warm })
+    }
+
+    /// Gives `handle` to the keeper, which keeps it open for as long as the block returned lives.
+    pub(crate) fn attach(&self, handle: &Handle, wait: &Wait<'_>) -> Result<Hold> {
+        let (key, _link) = self.member.deposit(handle, wait)?;
+        Ok(self.cut(1, wait, |tx| tx.add_segment(Space::HANDLE, key, 1))?.map_err(table_full)?.0)
+    }
+
+    /// Cuts a block from the extent that `find` picks, and holds it.
+    fn cut(&self, units: u32, wait: &Wait<'_>, find: impl Fn(&Tx<'_>) -> Result<Id, Exhausted>) -> Result<Outcome> {
+        self.retry(wait, || {
+            Ledger::with(|ledger| {
+                let (seat, tx) = (self.member.seat()?, self.try_begin()?);
+                Ok(find(&tx).and_then(|extent| tx.cut(extent, units)).map(|fresh| {
+                    tx.hold(seat, fresh.id);
+                    tx.commit();
+                    (ledger.adopt(self, fresh.id), fresh.warm)
+                }))
+            })
+        })
+    }
+
+    /// Adds a segment and cuts a block from it. With `tight`, the segment has no room for more.
+    fn grow(&self, space: Space, units: u32, tight: bool, wait: &Wait<'_>) -> Result<Outcome> {
+        let gpu = self.gpu_of(space, wait)?;
+        let capacity = self.member.begin(wait)?.heap(space).capacity.get() as usize;
+        if space == Space::HOST && capacity as u64 > self.control().budget() {
+            // Free extents that fit nothing must not take the resident size past the budget.
+            self.member.settle(true, wait)?;
+        }
+        // Segments grow with the arena, which keeps them few. Only a GPU's cost memory while unused.
+        let target = match space {
+            _ if tight => 0,
+            Space::HOST => (capacity / 4).max(32 << 20),
+            Space::QUEUE => capacity.max(4 << 20),
+            Space::FENCE => capacity.max(256 << 10),
+            _ => (capacity / 8).max(16 << 20),
+        };
+        let block = units as usize * UNIT;
+        let len = block * (target.min(MAX_BLOCK) / block).max(1);
+        let (handle, len) = wait.detached(|| match gpu {
+            Some(gpu) => {
+                let len = len.next_multiple_of(gpu.granularity()?);
+                cuda::create_memory(gpu, len).map(|handle| (handle, len))
+            }
+            None => {
+                let len = len.next_multiple_of(os::page_size());
+                os::create_memory(len).map(|handle| (Some(handle), len)).during("create shared memory")
+            }
+        })?;
+        let Some(handle) = handle else { return Ok(Err(Exhausted::Extents)) };
+        kill_point("created a segment");
+        let (key, _link) = self.member.deposit(&handle, wait)?;
+        self.cut(units, wait, |tx| match tx.find_extent(space, units) {
+            Err(Exhausted::Extents) => tx.add_segment(space, key, (len / UNIT) as u32),
+            // Someone else has made room meanwhile, or used up the budget.
+            found => found,
+        })
+    }
+
+    /// Frees all that can be freed without anyone's help, ahead of a last try.
+    fn reclaim(&self, space: Space, exhausted: Exhausted, wait: &Wait<'_>) -> Result<()> {
+        if space.is_gpu() {
+            flight::land_all(wait)?;
+        }
+        parking::drain_for(PARKED_PATIENCE, wait);
+        self.do_chores(wait);
+        self.member.settle(exhausted != Exhausted::Budget, wait)?;
+        self.unmap_retired(wait);
+        Ok(())
+    }
+}
+
+impl Hold {
+    /// A duplicate of the handle that [`Group::attach`] made this block for.
+    pub fn attachment(&self, wait: &Wait<'_>) -> Result<Handle> {
+        let segment = self.group.control().segment_of(self.id);
+        let handle =
+            if segment.space() == Space::HANDLE { self.group.member.fetch(segment.key.get(), wait)? } else { None };
+        handle.ok_or(Error::Corrupt("a message names a handle that it does not carry"))
+    }
+}
+
+pub(crate) fn table_full(exhausted: Exhausted) -> Error {
+    let what = if let Exhausted::Table(what) = exhausted { what } else { "blocks" };
+    Error::OutOfMemory(format!(
+        "this tensorferry group has no room for more {what}; drop some tensors, or read some messages"
+    ))
+}

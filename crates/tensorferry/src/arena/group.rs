@@ -1,0 +1,176 @@
+//! The groups that this process belongs to.
+
+use std::ops::Deref;
+use std::sync::{Arc, Weak};
+use std::time::Instant;
+
+use super::mapping::Mappings;
+use super::{flight, fork, hold, parking};
+use crate::group::Member;
+use crate::os::{self, Guarded};
+use crate::shared::{Control, Lock, Tx};
+use crate::{Error, Result, Wait};
+
+const BUDGET_VARIABLE: &str = "TENSORFERRY_MAX_BYTES";
+
+/// Processes that share an arena. This one is a member while it has a clone, a queue or a tensor of the group.
+#[derive(Clone)]
+pub struct Group(Arc<Membership>);
+
+#[doc(hidden)]
+pub struct Membership {
+    pub(crate) member: Member,
+    pub(super) mappings: Mappings,
+}
+
+struct Registry {
+    groups: Vec<Weak<Membership>>,
+    /// Where new queues and tensors go: the first group founded or joined, for as long as it has a keeper.
+    home: Option<Group>,
+    /// Groups with GPU mappings. They are never left, since undoing those in a destructor could break a graph capture.
+    kept: Vec<Group>,
+}
+
+static REGISTRY: Guarded<Registry> = Guarded::new(Registry { groups: Vec::new(), home: None, kept: Vec::new() });
+
+/// Why an attempt could not finish.
+pub(crate) enum Stall<'a> {
+    Busy(&'a Lock),
+    /// A segment that cannot be retired meanwhile is not mapped yet.
+    Unmapped(u32),
+    Failed(Error),
+}
+
+impl From<Error> for Stall<'_> {
+    fn from(error: Error) -> Self {
+        Self::Failed(error)
+    }
+}
+
+impl Group {
+    /// The group of this process, founded now if it has none.
+    ///
+    /// A new group's budget is `TENSORFERRY_MAX_BYTES`, or else half of the memory that this process may use.
+    pub fn home(wait: &Wait<'_>) -> Result<Self> {
+        if let Some(home) = REGISTRY.with(|registry| registry.living_home()) {
+            return Ok(home);
+        }
+        let budget = match std::env::var_os(BUDGET_VARIABLE) {
+            None => os::memory_limit() / 2,
+            Some(text) => {
+                text.to_str().and_then(|text| text.trim().parse().ok()).filter(|bytes| *bytes > 0).ok_or_else(|| {
+                    Error::Invalid(format!("{BUDGET_VARIABLE} must be a positive whole number of bytes, not {text:?}"))
+                })?
+            }
+        };
+        Self::enter(|| Member::found(budget, wait), Registry::living_home)
+    }
+
+    /// Founds a further group, in which at most `budget` bytes of host memory may be in use.
+    pub fn found(budget: u64, wait: &Wait<'_>) -> Result<Self> {
+        Self::enter(|| Member::found(budget, wait), |_| None)
+    }
+
+    pub(super) fn join(name: u128, wait: &Wait<'_>) -> Result<Self> {
+        let joined = |registry: &Registry| {
+            registry.all().find(|group| group.control().name() == name && group.member.seat().is_ok())
+        };
+        match REGISTRY.with(|registry| joined(registry)) {
+            Some(group) => Ok(group),
+            None => Self::enter(|| Member::join(name, wait), joined),
+        }
+    }
+
+    /// Registers a new membership, unless another thread has made one that will `serve` meanwhile.
+    fn enter(member: impl FnOnce() -> Result<Member>, serve: impl FnOnce(&Registry) -> Option<Self>) -> Result<Self> {
+        os::on_fork(fork::prepare);
+        let group = Self(Arc::new(Membership { member: member()?, mappings: Mappings::default() }));
+        Ok(REGISTRY.with(|registry| {
+            serve(registry).unwrap_or_else(|| {
+                registry.groups.retain(|group| group.strong_count() > 0);
+                registry.groups.push(Arc::downgrade(&group.0));
+                registry.home = registry.living_home().or_else(|| Some(group.clone()));
+                group
+            })
+        }))
+    }
+
+    pub(super) fn all() -> Vec<Self> {
+        REGISTRY.with(|registry| registry.all().collect())
+    }
+
+    /// Prepares for this process's GPUs to use the group's memory.
+    pub(super) fn admit_gpu(&self) -> Result<()> {
+        REGISTRY.with(|registry| {
+            if !registry.kept.contains(self) {
+                self.member.request_quarantine()?;
+                registry.kept.push(self.clone());
+            }
+            Ok(())
+        })
+    }
+
+    /// In a forked child, which has no GPU work and a lifeline of its own.
+    pub(super) fn forget_gpus() {
+        REGISTRY.with(|registry| registry.kept.clear());
+    }
+
+    pub(super) fn key(&self) -> usize {
+        Arc::as_ptr(&self.0) as usize
+    }
+
+    pub(crate) fn control(&self) -> &Control {
+        &self.member.control
+    }
+
+    pub(crate) fn try_begin(&self) -> Result<Tx<'_>, Stall<'_>> {
+        self.control().begin(self.member.seat()?).ok_or(Stall::Busy(&self.control().lock))
+    }
+
+    /// Repeats `attempt`, which must leave nothing changed or locked when it stalls, until it finishes.
+    #[inline]
+    pub(crate) fn retry<'a, T>(&self, wait: &Wait<'_>, mut attempt: impl FnMut() -> Result<T, Stall<'a>>) -> Result<T> {
+        let mut since = None;
+        loop {
+            match attempt() {
+                Ok(value) => return Ok(value),
+                Err(Stall::Busy(lock)) => self.member.wait_for(lock, *since.get_or_insert_with(Instant::now), wait)?,
+                Err(Stall::Unmapped(segment)) => self.map(segment, wait)?,
+                Err(Stall::Failed(error)) => return Err(error),
+            }
+        }
+    }
+
+    /// Lets go of whatever has become free. Every public call does this, and a blocked one between sleeps.
+    #[inline]
+    pub(crate) fn do_chores(&self, wait: &Wait<'_>) {
+        flight::land();
+        parking::drain(wait, false);
+        hold::release_overdue();
+        self.unmap_retired(wait);
+    }
+}
+
+impl Registry {
+    fn all(&self) -> impl Iterator<Item = Group> {
+        self.groups.iter().filter_map(Weak::upgrade).map(Group)
+    }
+
+    fn living_home(&self) -> Option<Group> {
+        self.home.clone().filter(|home| home.member.had_keeper())
+    }
+}
+
+impl Deref for Group {
+    type Target = Membership;
+
+    fn deref(&self) -> &Membership {
+        &self.0
+    }
+}
+
+impl PartialEq for Group {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}

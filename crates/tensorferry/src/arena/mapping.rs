@@ -1,0 +1,186 @@
+//! The segments that this process has mapped and pinned.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
+
+use rustc_hash::FxHashMap;
+
+use super::{Group, Hold, Stall};
+use crate::cuda::{self, DeviceMapping, Gpu, Pinning};
+use crate::error::During;
+use crate::os::{self, Guarded};
+use crate::shared::{Id, MAX_SEGMENTS, Space, UNIT};
+use crate::{Error, Result, Wait};
+
+enum Mapped {
+    /// The pinning comes first, so that it is undone first.
+    Host(Option<Pinning>, os::Mapping),
+    Device(DeviceMapping),
+}
+
+/// What calls need to know of a mapping, without a lock. It describes a segment while `key` is that
+/// segment's, and cannot change while anyone holds a block there.
+#[derive(Default)]
+struct Entry {
+    key: AtomicU32,
+    base: AtomicUsize,
+    len: AtomicUsize,
+    gpu: AtomicU32,
+    pinned: AtomicBool,
+}
+
+pub(super) struct Mappings {
+    entries: Box<[Entry]>,
+    /// By key. The lock also covers writes to `entries`.
+    owners: Guarded<FxHashMap<u32, (u32, Mapped)>>,
+    /// The group's count of retirements when `owners` last had no retired segment.
+    retirements: AtomicU32,
+}
+
+impl Default for Mappings {
+    fn default() -> Self {
+        let entries = std::iter::repeat_with(Entry::default).take(MAX_SEGMENTS).collect();
+        Self { entries, owners: Guarded::new(FxHashMap::default()), retirements: 0.into() }
+    }
+}
+
+/// Where a block lies in this process.
+#[derive(Clone, Copy)]
+pub(crate) struct Span {
+    pub address: usize,
+    pub len: usize,
+    /// The index of the GPU that it is on, if any.
+    pub gpu: Option<u32>,
+}
+
+impl Group {
+    /// Locates block `id`, which something must keep from being freed, and checks it against its mapping.
+    #[inline]
+    pub(crate) fn span(&self, id: Id) -> Result<Span, Stall<'static>> {
+        const OUTSIDE: Error = Error::Corrupt("a block lies outside its segment");
+        let control = self.control();
+        let block = control.is_id(id).then(|| control.descriptor(id)).ok_or(OUTSIDE)?;
+        let index = block.segment.get();
+        let (segment, entry) =
+            control.segments.get(index as usize).zip(self.mappings.entries.get(index as usize)).ok_or(OUTSIDE)?;
+        // Acquire: pairs with the store in `map`.
+        if entry.key.load(Acquire) != segment.key.get() {
+            return Err(Stall::Unmapped(index));
+        }
+        let (offset, len) = (block.offset.get() as usize * UNIT, block.bytes());
+        if offset + len > entry.len.load(Relaxed) {
+            return Err(OUTSIDE.into());
+        }
+        Ok(Span { address: entry.base.load(Relaxed) + offset, len, gpu: entry.gpu.load(Relaxed).checked_sub(1) })
+    }
+
+    /// Maps a segment that cannot be retired meanwhile.
+    pub(super) fn map(&self, index: u32, wait: &Wait<'_>) -> Result<()> {
+        let segment = &self.control().segments[index as usize];
+        let (key, len) = (segment.key.get(), segment.bytes());
+        let gpu = self.gpu_of(segment.space(), wait)?;
+        let handle =
+            self.member.fetch(key, wait)?.ok_or(Error::Corrupt("the keeper lacks a segment that is in use"))?;
+        if gpu.is_some() {
+            self.admit_gpu()?;
+        }
+        let entry = &self.mappings.entries[index as usize];
+        let install = |owners: &mut FxHashMap<_, _>| {
+            if entry.key.load(Relaxed) == key {
+                return Ok(());
+            }
+            let mapped = match gpu {
+                Some(gpu) => Mapped::Device(DeviceMapping::new(gpu, &handle, len)?),
+                None => Mapped::Host(None, os::Mapping::new(&handle, len).during("map shared memory")?),
+            };
+            let base = match &mapped {
+                Mapped::Device(mapping) => mapping.base(),
+                Mapped::Host(_, mapping) => mapping.base(),
+            };
+            entry.base.store(base, Relaxed);
+            entry.len.store(len, Relaxed);
+            entry.gpu.store(gpu.map_or(0, |gpu| gpu.index + 1), Relaxed);
+            entry.pinned.store(false, Relaxed);
+            entry.key.store(key, Release);
+            owners.insert(key, (index, mapped));
+            Ok(())
+        };
+        wait.detached(|| self.mappings.owners.with(install))
+    }
+
+    /// The GPU whose memory `space` is, if it is a GPU's.
+    pub(super) fn gpu_of(&self, space: Space, wait: &Wait<'_>) -> Result<Option<&'static Gpu>> {
+        space.is_gpu().then(|| wait.detached(|| Gpu::by_uuid(self.control().heap(space).uuid()))).transpose()
+    }
+
+    /// Unmaps retired segments. A GPU's memory, and pinned pages, go back only when every member has.
+    #[inline]
+    pub(super) fn unmap_retired(&self, wait: &Wait<'_>) {
+        if self.control().retirements.get() != self.mappings.retirements.load(Relaxed) {
+            // Unpinning may wait for the whole GPU.
+            wait.detached(|| {
+                cuda::unless_capturing(|| drop(self.mappings.owners.with(|owners| self.take_retired(owners))))
+            });
+        }
+    }
+
+    fn take_retired(&self, owners: &mut FxHashMap<u32, (u32, Mapped)>) -> Vec<Mapped> {
+        // Under the lock, because a retirement that is not committed may be undone.
+        let Ok(tx) = self.try_begin() else { return Vec::new() };
+        self.mappings.retirements.store(tx.retirements.get(), Relaxed);
+        let retired = owners.extract_if(|key, (index, _)| tx.segments[*index as usize].key.get() != *key);
+        let forget = |(key, (index, mapped)): (u32, (u32, Mapped))| {
+            let entry = &self.mappings.entries[index as usize];
+            if entry.key.load(Relaxed) == key {
+                entry.len.store(0, Relaxed);
+                entry.key.store(0, Relaxed);
+            }
+            mapped
+        };
+        retired.map(forget).collect()
+    }
+
+    /// In a forked child, where nothing is pinned and GPU memory is out of reach.
+    pub(super) fn forget_gpu_mappings(&self) {
+        self.mappings.owners.with(|owners| {
+            for (index, _) in owners.values() {
+                let entry = &self.mappings.entries[*index as usize];
+                entry.pinned.store(false, Relaxed);
+                if entry.gpu.load(Relaxed) != 0 {
+                    entry.key.store(0, Relaxed);
+                }
+            }
+        });
+    }
+}
+
+impl Hold {
+    fn entry(&self) -> &Entry {
+        &self.group.mappings.entries[self.segment() as usize]
+    }
+
+    /// Whether this process has pinned the block's segment.
+    pub fn is_pinned(&self) -> bool {
+        self.entry().pinned.load(Acquire)
+    }
+
+    /// Pins the whole segment of this mapped host block, once, with the context of `gpu`.
+    pub fn pin(&self, gpu: &'static Gpu, wait: &Wait<'_>) -> Result<()> {
+        if self.is_pinned() {
+            return Ok(());
+        }
+        self.group.admit_gpu()?;
+        let segment = self.group.control().segment_of(self.id);
+        let tx = self.group.member.begin(wait)?;
+        tx.set(&segment.pinned, 1);
+        tx.commit();
+        let pin = |owners: &mut FxHashMap<u32, (u32, Mapped)>| {
+            if let Some((_, Mapped::Host(pinning @ None, mapping))) = owners.get_mut(&segment.key.get()) {
+                *pinning = Some(Pinning::new(gpu, mapping)?);
+                self.entry().pinned.store(true, Release);
+            }
+            Ok(())
+        };
+        wait.detached(|| self.group.mappings.owners.with(pin))
+    }
+}

@@ -1,0 +1,25 @@
+//! This process's view of a group's memory: what it has mapped, what it holds, and what its GPUs
+//! may still be using.
+
+mod allocate;
+mod block;
+mod flight;
+mod fork;
+mod group;
+mod hold;
+mod mapping;
+mod parking;
+mod stats;
+mod ticket;
+
+pub(crate) use allocate::table_full;
+pub(crate) use block::Block;
+pub(crate) use flight::SendFence;
+pub use flight::finish_sends;
+pub use group::Group;
+pub(crate) use group::Stall;
+pub(crate) use hold::{Hold, Ledger};
+pub(crate) use mapping::Span;
+pub use stats::{Stats, stats, trim};
+pub use ticket::Bearer;
+pub(crate) use ticket::Stub;

@@ -1,0 +1,87 @@
+//! References kept for a process that has not opened them yet.
+
+use super::{Group, Hold, Ledger, table_full};
+use crate::os::Handle;
+use crate::shared::{Control, Id, Kind, Lane, MemberId};
+use crate::{Error, Result, Wait};
+
+/// Stands in for a process that is still starting.
+///
+/// While any copy of its [`handle`](Self::handle) is open, the group stays alive, and so do the
+/// tickets issued in its name. Let the child inherit the handle and close it here: if the child
+/// then dies before it opens them, they are released.
+pub struct Bearer {
+    group: Group,
+    seat: MemberId,
+    handle: Handle,
+}
+
+impl Bearer {
+    /// Takes a seat in `group`.
+    pub fn new(group: &Group) -> Result<Self> {
+        let enrolment = group.member.enrol_another()?;
+        Ok(Self { group: group.clone(), seat: enrolment.seat, handle: enrolment.lifeline.into_handle() })
+    }
+
+    /// The group that it is a member of.
+    pub fn group(&self) -> &Group {
+        &self.group
+    }
+
+    /// What keeps it in that group.
+    pub fn handle(&self) -> &Handle {
+        &self.handle
+    }
+}
+
+/// The plain data that redeems a ticket.
+#[derive(Clone, Copy)]
+pub(crate) struct Stub {
+    pub group: u128,
+    pub bearer: MemberId,
+    pub ticket: Id,
+    pub serial: u32,
+    pub block: Id,
+}
+
+impl Stub {
+    pub fn issue(hold: &Hold, bearer: Option<&Bearer>, wait: &Wait<'_>) -> Result<Self> {
+        if bearer.is_some_and(|bearer| bearer.group != hold.group) {
+            return Err(Error::Invalid("the bearer of a ticket must belong to the ticket's group".into()));
+        }
+        let tx = hold.group.member.begin(wait)?;
+        let (bearer, serial) = (bearer.map_or(Control::KEEPER, |bearer| bearer.seat), tx.serial());
+        let ticket = tx.issue_ticket(bearer, hold.id, serial).map_err(table_full)?;
+        tx.commit();
+        Ok(Self { group: hold.group.control().name(), bearer, ticket, serial, block: hold.id })
+    }
+
+    pub fn redeem(self, wait: &Wait<'_>) -> Result<Hold> {
+        let group = Group::join(self.group, wait).map_err(|error| match error {
+            Error::KeeperLost => Error::TicketExpired("its group has ended, or has lost its keeper"),
+            error => error,
+        })?;
+        group.retry(wait, || {
+            Ledger::with(|ledger| {
+                let (seat, tx) = (group.member.seat()?, group.try_begin()?);
+                let is_live = tx.is_id(self.ticket)
+                    && (self.bearer as usize) < tx.members.len()
+                    && tx.descriptor(self.ticket).is(Kind::Ticket)
+                    && tx.descriptor(self.ticket).target.get() == self.serial
+                    && tx.holds(self.bearer, self.ticket)
+                    && tx.claims(self.ticket, Lane::Cargo).next() == Some(self.block);
+                if !is_live {
+                    return Err(Error::TicketExpired(
+                        "it was opened before, or the process that it was made for has ended",
+                    )
+                    .into());
+                }
+                tx.take_claim(self.ticket, seat);
+                let released = tx.release(self.bearer, self.ticket);
+                debug_assert!(released);
+                tx.commit();
+                Ok(ledger.adopt(&group, self.block))
+            })
+        })
+    }
+}

@@ -1,0 +1,246 @@
+//! A queue's storage: a log of records in a chain of chunks.
+//!
+//! A producer writes a record past the tail and then moves the tail; a consumer copies one out
+//! and then moves the head. Until that one store, nothing has happened, so a kill needs no undoing.
+//! A record that brings blocks also changes their holders, in a transaction that the same store commits.
+//!
+//! A record is its length (u32), its number of blocks (u32) and its bytes. The last in a chunk is
+//! a jump, which names the next chunk. Everything here is an attempt: it never sleeps.
+
+use crate::arena::{Group, Hold, Ledger, Span, Stall, table_full};
+use crate::shared::{End, Fence, FenceState, Id, Kind, Lane, MAX_CLAIMS, Position, QueueHeader, Space, Tx};
+use crate::testing::kill_point;
+use crate::{Error, Receipt, Result, Wait};
+
+/// The largest envelope that travels in the log. Copying it under a lock takes about a microsecond.
+pub(super) const MAX_RECORD: usize = 32 << 10;
+/// Chunks double up to this size, so an idle queue is small and a busy one seldom allocates.
+const MAX_CHUNK: usize = 256 << 10;
+const FIRST_CHUNK: usize = 4 << 10;
+const RECORD_HEADER: usize = 8;
+/// In place of a length.
+const JUMP: u32 = u32::MAX;
+const BAD_RECORD: Error = Error::Corrupt("a queue's record lies outside its chunk");
+
+pub(super) struct Record<'a> {
+    pub parts: [&'a [u8]; 2],
+    pub claims: &'a [Id],
+}
+
+pub(super) enum Pushed {
+    Done,
+    Full,
+    /// The tail's chunk has no room: try again with a new one of this size.
+    NeedsChunk(usize),
+}
+
+pub(super) enum Popped<'a> {
+    Taken {
+        record: Vec<u8>,
+        blocks: Vec<Hold>,
+    },
+    /// Taken, but its GPU copies will never finish.
+    Lost(#[allow(dead_code, reason = "released when dropped")] Vec<Hold>),
+    Empty,
+    /// The next message has a block in a segment that must be mapped first.
+    Unmapped(Hold, Receipt),
+    /// The next message's GPU copies have not finished.
+    Pending(&'a Fence, Position),
+}
+
+/// What a consumer is about to do with the next message.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Purpose {
+    Receive,
+    /// Drop it, whether or not it is ready, provided that it is this one.
+    Discard(Receipt),
+}
+
+pub(super) struct Log {
+    pub hold: Hold,
+    header: usize,
+}
+
+fn record_size(len: usize) -> usize {
+    (RECORD_HEADER + len).next_multiple_of(Position::ALIGN)
+}
+
+impl Log {
+    pub fn create(group: &Group, capacity: u32, wait: &Wait<'_>) -> Result<Self> {
+        let (hold, span) = group.allocate(Space::QUEUE, FIRST_CHUNK, wait)?.into_parts();
+        // SAFETY: the block is new.
+        unsafe { QueueHeader::initialise(span.address, hold.id, capacity) };
+        let tx = group.member.begin(wait)?;
+        tx.make_queue(hold.id);
+        tx.commit();
+        Ok(Self { hold, header: span.address })
+    }
+
+    pub fn over(hold: Hold, wait: &Wait<'_>) -> Result<Self> {
+        let is_queue = hold.group.control().descriptor(hold.id).is(Kind::Queue) && hold.space() == Space::QUEUE;
+        let span = is_queue.then(|| hold.span(wait)).transpose()?.filter(|span| span.len == FIRST_CHUNK);
+        Ok(Self { header: span.ok_or(Error::Corrupt("a block is not the queue that it is said to be"))?.address, hold })
+    }
+
+    pub fn header(&self) -> &QueueHeader {
+        // SAFETY: the block is held and mapped, and a header consists of atomics.
+        unsafe { &*(self.header as *const QueueHeader) }
+    }
+
+    /// The chunk of `position`, which an end that the caller has locked is at, checked to have room for a jump there.
+    #[inline]
+    fn chunk(&self, position: Position) -> Result<Span, Stall<'static>> {
+        let span = self.hold.group.span(position.chunk())?;
+        if span.gpu.is_some() || span.len > MAX_CHUNK || position.offset() + Position::ALIGN > span.len {
+            Err(BAD_RECORD.into())
+        } else {
+            Ok(span)
+        }
+    }
+
+    /// Appends `record`, moving on to the chunk `spare` if the current one is full.
+    #[inline]
+    pub fn push(&self, record: &Record<'_>, spare: Option<&Hold>) -> Result<Pushed, Stall<'_>> {
+        let (group, header) = (&self.hold.group, self.header());
+        let _turn = header.lock(End::Tail).try_lock(group.member.seat()?).ok_or(Stall::Busy(header.lock(End::Tail)))?;
+        if !header.can_advance(End::Tail) {
+            return Ok(Pushed::Full);
+        }
+        let len = record.parts[0].len() + record.parts[1].len();
+        let (size, tail) = (record_size(len), header.position(End::Tail));
+        let (mut start, mut chunk, mut new_chunk) = (tail, self.chunk(tail)?, None);
+        if tail.offset() + size + Position::ALIGN > chunk.len {
+            let Some(spare) = spare else {
+                return Ok(Pushed::NeedsChunk((chunk.len.max(size + Position::ALIGN) * 2).min(MAX_CHUNK)));
+            };
+            // SAFETY: `chunk` has checked that a jump fits, and consumers read nothing past the tail.
+            unsafe { ((chunk.address + tail.offset()) as *mut [u32; 2]).write([JUMP, spare.id]) };
+            (start, new_chunk) = (Position::new(spare.id, 0, tail.count()), Some(spare.id));
+            chunk = self.chunk(start)?;
+        }
+        // SAFETY: the record fits in the chunk, past the tail.
+        unsafe {
+            let at = (chunk.address + start.offset()) as *mut u8;
+            at.cast::<[u32; 2]>().write([len as u32, record.claims.len() as u32]);
+            record.parts.iter().fold(at.add(RECORD_HEADER), |at, part| {
+                at.copy_from_nonoverlapping(part.as_ptr(), part.len());
+                kill_point("wrote part of a record");
+                at.add(part.len())
+            });
+        }
+        let end = Position::new(start.chunk(), start.offset() + size, tail.count() + 1);
+        if record.claims.is_empty() && new_chunk.is_none() {
+            header.advance(End::Tail, end);
+        } else {
+            let tx = group.try_begin()?;
+            let mut claims = new_chunk
+                .iter()
+                .map(|chunk| (Lane::Chunks, chunk))
+                .chain(record.claims.iter().map(|block| (Lane::Cargo, block)));
+            claims.try_for_each(|(lane, block)| tx.push_claim(self.hold.id, lane, *block)).map_err(table_full)?;
+            tx.commit_by_move(self.hold.id, header, End::Tail, end);
+        }
+        Ok(Pushed::Done)
+    }
+
+    /// Takes the next message, if this process can use it at once.
+    #[inline]
+    pub fn pop(&self, purpose: Purpose) -> Result<Popped<'_>, Stall<'_>> {
+        // The ledger comes first in the order of locks, and most messages do without it.
+        match self.pop_with(None, purpose)? {
+            Some(popped) => Ok(popped),
+            None => Ok(Ledger::with(|ledger| self.pop_with(Some(ledger), purpose))?
+                .expect("only a missing ledger gives nothing")),
+        }
+    }
+
+    #[inline]
+    fn pop_with(&self, ledger: Option<&mut Ledger>, purpose: Purpose) -> Result<Option<Popped<'_>>, Stall<'_>> {
+        let (group, header) = (&self.hold.group, self.header());
+        let seat = group.member.seat()?;
+        let _turn = header.lock(End::Head).try_lock(seat).ok_or(Stall::Busy(header.lock(End::Head)))?;
+        let mut head = header.position(End::Head);
+        if !header.can_advance(End::Head)
+            || ![Purpose::Receive, Purpose::Discard(Receipt(head.count()))].contains(&purpose)
+        {
+            return Ok(Some(Popped::Empty));
+        }
+        // SAFETY: `chunk` has checked that a record's header fits, and producers write nothing before the tail.
+        let read = |head: Position| {
+            self.chunk(head)
+                .map(|chunk| (chunk, unsafe { ((chunk.address + head.offset()) as *const [u32; 2]).read() }))
+        };
+        let (mut chunk, [mut len, mut claims]) = read(head)?;
+        if len == JUMP {
+            head = self.leave_chunk(head, claims)?;
+            (chunk, [len, claims]) = read(head)?;
+        }
+        let (len, claims) = (len as usize, claims as usize);
+        if head.offset() + record_size(len) + Position::ALIGN > chunk.len || claims > MAX_CLAIMS {
+            return Err(BAD_RECORD.into());
+        }
+        let end = Position::new(head.chunk(), head.offset() + record_size(len), head.count() + 1);
+        // SAFETY: the record is checked to lie in the chunk.
+        let copy = || {
+            unsafe { std::slice::from_raw_parts((chunk.address + head.offset() + RECORD_HEADER) as *const u8, len) }
+                .to_vec()
+        };
+        if claims == 0 {
+            let record = copy();
+            header.advance(End::Head, end);
+            return Ok(Some(Popped::Taken { record, blocks: Vec::new() }));
+        }
+        let Some(ledger) = ledger else { return Ok(None) };
+        let (record, mut ids, mut lost) = (copy(), Vec::with_capacity(claims), false);
+        let tx = group.try_begin()?;
+        ids.extend(tx.claims(self.hold.id, Lane::Cargo).take(claims));
+        if ids.len() != claims {
+            return Err(BAD_RECORD.into());
+        }
+        for &id in ids.iter().filter(|_| purpose == Purpose::Receive) {
+            match self.fence(&tx, id) {
+                Ok(Some(fence)) if fence.state() == FenceState::Pending => {
+                    return Ok(Some(Popped::Pending(fence, head)));
+                }
+                Ok(fence) => lost |= fence.is_some_and(|fence| fence.state() == FenceState::Lost),
+                Err(Stall::Unmapped(_)) => {
+                    // Held, so that its segment cannot be retired while it is being mapped.
+                    tx.hold(seat, id);
+                    tx.commit();
+                    return Ok(Some(Popped::Unmapped(ledger.adopt(group, id), Receipt(head.count()))));
+                }
+                Err(stall) => return Err(stall),
+            }
+        }
+        ids.iter().for_each(|_| tx.take_claim(self.hold.id, seat));
+        tx.commit_by_move(self.hold.id, header, End::Head, end);
+        let blocks = ids.into_iter().map(|id| ledger.adopt(group, id)).collect();
+        Ok(Some(if lost { Popped::Lost(blocks) } else { Popped::Taken { record, blocks } }))
+    }
+
+    /// Checks that block `id` is mapped, if it needs to be, and returns it if it is a fence.
+    fn fence(&self, tx: &Tx<'_>, id: Id) -> Result<Option<&Fence>, Stall<'static>> {
+        let space = tx.segment_of(id).space();
+        if space == Space::HANDLE {
+            return Ok(None);
+        }
+        let span = self.hold.group.span(id)?;
+        // SAFETY: fence segments stay mapped for as long as the group, and a fence consists of atomics.
+        Ok((space == Space::FENCE && span.gpu.is_none()).then(|| unsafe { &*(span.address as *const Fence) }))
+    }
+
+    /// Follows the jump at `head`, and lets go of the chunk that it was in.
+    fn leave_chunk(&self, head: Position, next: Id) -> Result<Position, Stall<'_>> {
+        let tx = self.hold.group.try_begin()?;
+        // The first chunk is the queue's own block.
+        if head.chunk() != self.hold.id {
+            tx.drop_chunk(self.hold.id);
+        }
+        if tx.claims(self.hold.id, Lane::Chunks).next() != Some(next) {
+            return Err(BAD_RECORD.into());
+        }
+        let start = Position::new(next, 0, head.count());
+        tx.commit_by_move(self.hold.id, self.header(), End::Head, start);
+        Ok(start)
+    }
+}

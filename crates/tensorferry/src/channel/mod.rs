@@ -1,0 +1,13 @@
+//! Queues, and the encoding of what they carry.
+
+mod incoming;
+mod log;
+mod message;
+mod outgoing;
+mod queue;
+mod ticket;
+mod wire;
+
+pub use message::{Body, Item, Message, Sending};
+pub use queue::Queue;
+pub use ticket::Ticket;

@@ -1,0 +1,194 @@
+//! Turning items and a body into an envelope and the blocks that go with it.
+
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use super::log::{MAX_RECORD, Record};
+use super::wire::{Placement, Write, tag};
+use super::{Item, Sending, ticket};
+use crate::arena::{Bearer, Block, Group, Hold, SendFence};
+use crate::cuda::Gpu;
+use crate::shared::{Id, MAX_CLAIMS, Space};
+use crate::tensor::{Layout, Plan, SMALL, Tensor, copy_bytes};
+use crate::testing::kill_point;
+use crate::{Error, Result, Wait};
+
+/// The GPU copies behind one fence: each source, its destination's hold and address, and the packed layout.
+type Copies = Vec<(Tensor, Arc<Hold>, usize, Layout)>;
+
+/// A message whose snapshots have been taken, ready to be queued.
+pub(super) struct Outgoing<'a> {
+    group: &'a Group,
+    /// The envelope up to the body.
+    head: Vec<u8>,
+    body: &'a [u8],
+    spilled: bool,
+    /// The items' blocks in order, then those that no item names, and a spilled envelope's last.
+    claims: SmallVec<[Id; 4]>,
+    /// What keeps the claimed blocks until the queue does.
+    holds: Vec<Arc<dyn Send + Sync>>,
+    /// Blocks that no item names.
+    extras: Vec<Hold>,
+    fences: Vec<(SendFence, Copies)>,
+    bearers: Vec<Bearer>,
+}
+
+impl<'a> Outgoing<'a> {
+    pub fn new(group: &'a Group, body: &'a [u8], items: &[Item], sending: Sending, wait: &Wait<'_>) -> Result<Self> {
+        let mut head = Vec::with_capacity(256);
+        head.extend(u32::try_from(items.len()).map_err(|_| too_many_blocks())?.to_ne_bytes());
+        head.extend(body.len().to_ne_bytes());
+        let (claims, holds, extras, fences, bearers) = Default::default();
+        let mut message = Self { group, head, body, spilled: false, claims, holds, extras, fences, bearers };
+        for item in items {
+            match item {
+                Item::Tensor(tensor) => message.add_tensor(tensor, sending, wait)?,
+                Item::Queue(queue) => {
+                    message.refer_to(queue.hold(), wait)?;
+                    message.head.push(tag::QUEUE);
+                }
+                Item::Handle(handle) => {
+                    message.claim(Arc::new(group.attach(handle, wait)?));
+                    message.head.push(tag::HANDLE);
+                }
+            }
+            message.check_claims()?;
+        }
+        message.finish(wait)?;
+        Ok(message)
+    }
+
+    pub fn record(&self) -> Record<'_> {
+        Record { parts: if self.spilled { [&[], &[]] } else { [&self.head, self.body] }, claims: &self.claims }
+    }
+
+    fn add_tensor(&mut self, tensor: &Tensor, sending: Sending, wait: &Wait<'_>) -> Result<()> {
+        let gpu = tensor.device().gpu(wait)?;
+        let fence = gpu.map(|gpu| self.fence_for(gpu, tensor, wait)).transpose()?;
+        if let Some(block) = tensor.reference(sending == Sending::Copy) {
+            return self.add_reference(tensor, block, gpu, wait);
+        }
+        let packed = tensor.layout().packed();
+        if gpu.is_none() && packed.nbytes() <= SMALL {
+            self.head.push(tag::INLINE);
+            self.head.layout(&packed);
+            self.head.reserve(packed.nbytes());
+            // SAFETY: the copy writes every reserved byte.
+            unsafe {
+                Plan::new(tensor.layout(), &packed)
+                    .execute(self.head.as_mut_ptr().add(self.head.len()) as usize, tensor.data_ptr() as usize);
+                self.head.set_len(self.head.len() + packed.nbytes());
+            }
+            return Ok(());
+        }
+        let space = gpu.map_or(Ok(Space::HOST), |gpu| self.group.space_of(gpu, wait))?;
+        let allocation = self.group.allocate(space, packed.nbytes(), wait)?;
+        let (address, warm) = (allocation.span.address, allocation.warm);
+        let hold = Arc::new(allocation.into_parts().0);
+        self.head.tensor(&packed, Placement { offset: 0, shared: false, read_only: false });
+        match fence {
+            Some(fence) => self.fences[fence].1.push((tensor.clone(), hold.clone(), address, packed)),
+            // SAFETY: the block has the packed size, and nobody else knows of it.
+            None => unsafe { tensor.pack(address, &packed, warm, wait) },
+        }
+        kill_point("copied a tensor");
+        self.claim(hold);
+        Ok(())
+    }
+
+    fn add_reference(
+        &mut self,
+        tensor: &Tensor,
+        block: Arc<Block>,
+        gpu: Option<&'static Gpu>,
+        wait: &Wait<'_>,
+    ) -> Result<()> {
+        if let Some(gpu) = gpu.filter(|_| block.hold().group != *self.group) {
+            // A block of this group on that GPU keeps the message from consumers that lack the GPU.
+            self.extras.push(self.group.allocate(self.group.space_of(gpu, wait)?, 0, wait)?.into_parts().0);
+        }
+        self.refer_to(block.hold(), wait)?;
+        self.head.tensor(tensor.layout(), ticket::placement(tensor, &block));
+        self.holds.push(block);
+        Ok(())
+    }
+
+    /// Names the block of the next item, which the caller keeps held.
+    fn refer_to(&mut self, hold: &Hold, wait: &Wait<'_>) -> Result<()> {
+        if hold.group == *self.group {
+            self.claims.push(hold.id);
+            return Ok(());
+        }
+        // The message carries a member of the other group, which keeps both that group and the ticket alive.
+        if self.bearers.iter().all(|bearer| *bearer.group() != hold.group) {
+            let bearer = Bearer::new(&hold.group)?;
+            self.extras.push(self.group.attach(bearer.handle(), wait)?);
+            self.bearers.push(bearer);
+        }
+        let bearer = self.bearers.iter().find(|bearer| *bearer.group() == hold.group);
+        self.head.stub(crate::arena::Stub::issue(hold, bearer, wait)?);
+        Ok(())
+    }
+
+    fn claim(&mut self, hold: Arc<Hold>) {
+        self.claims.push(hold.id);
+        self.holds.push(hold);
+    }
+
+    fn check_claims(&self) -> Result<()> {
+        if self.claims.len() + self.extras.len() + self.fences.len() < MAX_CLAIMS {
+            Ok(())
+        } else {
+            Err(too_many_blocks())
+        }
+    }
+
+    /// The index of the fence for `tensor`'s stream.
+    fn fence_for(&mut self, gpu: &'static Gpu, tensor: &Tensor, wait: &Wait<'_>) -> Result<usize> {
+        let stream = tensor.stream();
+        if let Some(index) =
+            self.fences.iter().position(|(fence, _)| (fence.gpu.index, fence.stream) == (gpu.index, stream))
+        {
+            return Ok(index);
+        }
+        gpu.bind()?.refuse_capture(stream)?;
+        self.fences.push((SendFence::new(self.group, gpu, stream, wait)?, Vec::new()));
+        Ok(self.fences.len() - 1)
+    }
+
+    /// Queues the GPU copies, now that every block exists, and spills an envelope that is too large for the log.
+    fn finish(&mut self, wait: &Wait<'_>) -> Result<()> {
+        for (fence, copies) in std::mem::take(&mut self.fences) {
+            wait.detached(|| {
+                let _bound = fence.gpu.bind()?;
+                // SAFETY: the blocks have the packed sizes, and the launch keeps both sides until the stream is done with them.
+                let queued = copies
+                    .iter()
+                    .try_for_each(|(source, _, to, packed)| unsafe { source.enqueue_pack(fence.gpu, *to, packed) });
+                queued.and(fence.launch(Box::new(copies)))
+            })?;
+            self.claim(fence.hold);
+        }
+        self.claims.extend(self.extras.iter().map(|hold| hold.id));
+        let (head, body) = (&self.head, self.body);
+        if head.len() + body.len() > MAX_RECORD {
+            let allocation = self.group.allocate(Space::HOST, head.len() + body.len(), wait)?;
+            let (address, warm) = (allocation.span.address, allocation.warm);
+            // SAFETY: the block has room for both, and nobody else knows of it.
+            wait.detached(|| unsafe {
+                copy_bytes(address, head, warm);
+                copy_bytes(address + head.len(), body, warm.saturating_sub(head.len()));
+            });
+            self.claim(Arc::new(allocation.into_parts().0));
+            self.spilled = true;
+        }
+        Ok(())
+    }
+}
+
+fn too_many_blocks() -> Error {
+    Error::Invalid(format!(
+        "a message can hold at most {MAX_CLAIMS} tensors that are large, shared or on a GPU; split it"
+    ))
+}

@@ -1,0 +1,166 @@
+//! The queue: attempts on its log, and the waits between them.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::log::{Log, Popped, Purpose, Pushed};
+use super::outgoing::Outgoing;
+use super::{Item, Message, Sending, incoming};
+use crate::arena::{Group, Hold};
+use crate::shared::{End, Fence, FenceState, Position, Space};
+use crate::{Error, Receipt, Result, Wait, wait};
+
+/// With no keeper to say that its sender has died, a GPU copy that takes this long is given up on.
+const ORPHANED_FENCE: Duration = Duration::from_secs(5);
+
+/// A first-in, first-out queue for any number of producers and consumers, in any processes of a group.
+///
+/// A `put` that returned is delivered once, even if its sender is killed. Clones are the same
+/// queue; another process gets it in a message or through a [`Ticket`](crate::Ticket).
+///
+/// ```
+/// use tensorferry::{Queue, Sending, Tensor, Wait};
+///
+/// let queue = Queue::new(0, &Wait::forever())?;
+/// let tensor = Tensor::from_vec(vec![1u8, 2, 3], &[3])?;
+/// queue.put(b"step 1", &[tensor.into()], Sending::Copy, &Wait::forever())?;
+///
+/// let mut message = queue.get(&Wait::forever())?;
+/// assert_eq!(&*message.body, b"step 1");
+/// assert_eq!(message.items.remove(0).into_tensor().unwrap().to_vec::<u8>()?, [1, 2, 3]);
+/// # Ok::<(), tensorferry::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Queue(Arc<Log>);
+
+impl Queue {
+    /// A queue in this process's [home group](Group::home) for up to `capacity` messages; zero means no limit.
+    pub fn new(capacity: usize, wait: &Wait<'_>) -> Result<Self> {
+        let home = Group::home(wait)?;
+        Self::in_group(&if home.member.has_keeper() { home } else { Group::home(wait)? }, capacity, wait)
+    }
+
+    /// A queue in `group`.
+    pub fn in_group(group: &Group, capacity: usize, wait: &Wait<'_>) -> Result<Self> {
+        group.do_chores(wait);
+        let capacity = u32::try_from(capacity).ok().filter(|capacity| (1..Position::MAX_LEN).contains(capacity));
+        Ok(Self(Arc::new(Log::create(group, capacity.unwrap_or(Position::MAX_LEN), wait)?)))
+    }
+
+    pub(super) fn over(hold: Hold, wait: &Wait<'_>) -> Result<Self> {
+        Ok(Self(Arc::new(Log::over(hold, wait)?)))
+    }
+
+    pub(super) fn hold(&self) -> &Hold {
+        &self.0.hold
+    }
+
+    /// The group whose memory its messages use.
+    pub fn group(&self) -> &Group {
+        &self.0.hold.group
+    }
+
+    /// The number of messages in it.
+    pub fn len(&self) -> usize {
+        self.0.header().len() as usize
+    }
+
+    /// Whether it has no message.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// Whether it has no room.
+    pub fn is_full(&self) -> bool {
+        self.0.header().len() >= self.0.header().capacity()
+    }
+
+    /// Sends `body` and `items`, waiting for room.
+    ///
+    /// A tensor that is shared on purpose goes by reference. Of any other, a snapshot is taken
+    /// before the call returns or, on a GPU, in the order of its stream. After an error nothing was sent.
+    pub fn put(&self, body: &[u8], items: &[Item], sending: Sending, wait: &Wait<'_>) -> Result<()> {
+        let (group, header) = (self.group(), self.0.header());
+        group.do_chores(wait);
+        if wait.is_immediate() && self.is_full() {
+            return Err(Error::Timeout);
+        }
+        let message = Outgoing::new(group, body, items, sending, wait)?;
+        let mut spare = None;
+        loop {
+            match group.retry(wait, || self.0.push(&message.record(), spare.as_ref()))? {
+                Pushed::Done => break,
+                Pushed::NeedsChunk(len) => spare = Some(group.allocate(Space::QUEUE, len, wait)?.into_parts().0),
+                Pushed::Full => self.sleep(End::Head, wait, || !self.is_full())?,
+            }
+        }
+        header.moved(End::Tail).notify();
+        Ok(())
+    }
+
+    /// Takes the next message, waiting until there is one and its GPU copies have finished.
+    ///
+    /// After [`Error::Timeout`], [`Error::Interrupted`] or [`Error::Undeliverable`], nothing was taken.
+    pub fn get(&self, wait: &Wait<'_>) -> Result<Message> {
+        let group = self.group();
+        group.do_chores(wait);
+        let mut pending_since = None;
+        loop {
+            match group.retry(wait, || self.0.pop(Purpose::Receive))? {
+                Popped::Taken { record, blocks } => {
+                    self.0.header().moved(End::Head).notify();
+                    return incoming::open(record, blocks, &wait.unlimited());
+                }
+                Popped::Lost(_) => {
+                    self.0.header().moved(End::Head).notify();
+                    return Err(Error::MessageLost);
+                }
+                Popped::Empty => self.sleep(End::Tail, wait, || !self.is_empty())?,
+                Popped::Pending(fence, head) => {
+                    self.await_fence(fence, head, *pending_since.get_or_insert_with(Instant::now), wait)?
+                }
+                Popped::Unmapped(hold, receipt) => match hold.span(wait) {
+                    Err(cause @ (Error::NoCuda(_) | Error::Cuda { .. })) => {
+                        return Err(Error::Undeliverable { cause: cause.into(), receipt });
+                    }
+                    mapped => drop(mapped?),
+                },
+            }
+        }
+    }
+
+    /// Drops the message that an [`Error::Undeliverable`] named, and says whether it was still there.
+    pub fn discard(&self, receipt: Receipt, wait: &Wait<'_>) -> Result<bool> {
+        let popped = self.group().retry(wait, || self.0.pop(Purpose::Discard(receipt)))?;
+        self.0.header().moved(End::Head).notify();
+        Ok(matches!(popped, Popped::Taken { .. }))
+    }
+
+    /// Sleeps one slice, or until `end` has moved and made `ready` true.
+    fn sleep(&self, end: End, wait: &Wait<'_>, ready: impl Fn() -> bool + Send) -> Result<()> {
+        let slice = wait.slice()?;
+        wait.detached(|| self.0.header().moved(end).wait(slice, ready));
+        self.group().do_chores(wait);
+        Ok(())
+    }
+
+    fn await_fence(&self, fence: &Fence, head: Position, since: Instant, wait: &Wait<'_>) -> Result<()> {
+        if since.elapsed() > ORPHANED_FENCE && !self.group().member.has_keeper() {
+            return Err(Error::KeeperLost);
+        }
+        let slice = wait.slice()?;
+        // The fence is not held: if another consumer takes the message, it may come to serve another.
+        if !wait.detached(|| {
+            wait::poll(slice, || fence.state() != FenceState::Pending || self.0.header().position(End::Head) != head)
+        }) {
+            self.group().do_chores(wait);
+        }
+        Ok(())
+    }
+}
+
+impl std::fmt::Debug for Queue {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(out, "Queue({} messages)", self.len())
+    }
+}

@@ -1,0 +1,18 @@
+//! The CUDA driver, loaded when first needed.
+//!
+//! `table` has the raw functions, `driver` turns their results into errors, and the rest are
+//! owning types. Every call that needs a context binds the GPU's primary one and then restores
+//! what was current, including none.
+
+mod capture;
+mod driver;
+mod gpu;
+mod memory;
+mod stream;
+mod table;
+
+pub(crate) use capture::unless_capturing;
+pub use capture::{capture_ended, capture_started};
+pub(crate) use gpu::Gpu;
+pub(crate) use memory::{DeviceMapping, Pinning, create_memory};
+pub use stream::Stream;

@@ -1,0 +1,217 @@
+//! This process's membership of one group.
+
+use std::io::ErrorKind;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::time::{Duration, Instant};
+
+use super::keeper;
+use super::protocol::{self, PACKET, Reply, Request, Unreadable};
+use crate::error::During;
+use crate::os::{self, Guarded, Handle, Link, Pollable, Received};
+use crate::shared::{Control, Lock, MemberId, Region, Tx, VERSION};
+use crate::testing::kill_point;
+use crate::{Error, Result, Wait};
+
+/// With no keeper, a lock that stays busy this long is taken to have a dead owner.
+const ORPHANED_LOCK: Duration = Duration::from_secs(1);
+/// The id of a forked child that could not be given a seat.
+const SEATLESS: MemberId = MemberId::MAX;
+
+/// A seat, and the connection that keeps it.
+pub(crate) struct Enrolment {
+    pub seat: MemberId,
+    pub lifeline: Link,
+}
+
+impl Enrolment {
+    /// The keeper learns the token first, so the seat is released wherever this process dies.
+    fn new(control: &Control, lifeline: Link, pid: u32) -> Result<Self> {
+        let token = control.serial();
+        lifeline.send(&Request::Enrol(token).encode(), None).map_err(|_| Error::KeeperLost)?;
+        kill_point("announced a seat");
+        let seats = control.members.len() - 1;
+        let seat = control
+            .take_seat(token, pid)
+            .ok_or_else(|| Error::Invalid(format!("a group can have at most {seats} processes")))?;
+        kill_point("took a seat");
+        Ok(Self { seat, lifeline })
+    }
+}
+
+pub(crate) struct Member {
+    pub control: Region,
+    seat: AtomicU32,
+    lifeline: Guarded<Link>,
+    keeper_lost: AtomicBool,
+}
+
+impl Member {
+    /// Starts a keeper and a new group.
+    pub fn found(budget: u64, wait: &Wait<'_>) -> Result<Self> {
+        let mut name = [0; 16];
+        getrandom::fill(&mut name)
+            .map_err(|error| std::io::Error::other(error.to_string()))
+            .during("name the group")?;
+        let (control, handle) = Region::create(u128::from_le_bytes(name), budget)?;
+        let link = wait.detached(keeper::start)?;
+        exchange(&link, Request::Found, Some(&handle), wait)?;
+        Self::new(control, link)
+    }
+
+    pub fn join(name: u128, wait: &Wait<'_>) -> Result<Self> {
+        let link = connect(name)?;
+        let handle =
+            exchange(&link, Request::Join, None, wait)?.ok_or(Error::Corrupt("the keeper sent no control region"))?;
+        Self::new(Region::open(&handle)?, link)
+    }
+
+    fn new(control: Region, link: Link) -> Result<Self> {
+        let Enrolment { seat, lifeline } = Enrolment::new(&control, link, std::process::id())?;
+        Ok(Self { control, seat: seat.into(), lifeline: Guarded::new(lifeline), keeper_lost: false.into() })
+    }
+
+    pub fn seat(&self) -> Result<MemberId> {
+        match self.seat.load(Relaxed) {
+            SEATLESS => Err(Error::KeeperLost),
+            seat => Ok(seat),
+        }
+    }
+
+    /// Takes a further seat, for a process that does not exist yet.
+    pub fn enrol_another(&self) -> Result<Enrolment> {
+        Enrolment::new(&self.control, connect(self.control.name())?, 0)
+    }
+
+    /// In a forked child, moves to the seat that the parent took for it. Without one, the child
+    /// keeps the parent's lifeline open, and with it whatever the parent never releases.
+    pub fn move_to(&self, enrolment: Option<Enrolment>) {
+        self.seat.store(enrolment.as_ref().map_or(SEATLESS, |enrolment| enrolment.seat), Relaxed);
+        self.lifeline.with(|lifeline| {
+            if let Some(enrolment) = enrolment {
+                self.control.members[enrolment.seat as usize].pid.store(std::process::id(), Relaxed);
+                *lifeline = enrolment.lifeline;
+            }
+            lifeline.adopt();
+        });
+    }
+
+    /// Asks the kernel whether the keeper is still there.
+    pub fn has_keeper(&self) -> bool {
+        if self.lifeline.with(|lifeline| os::wait_for_any(&[lifeline.as_fd()], Duration::ZERO) == [true]) {
+            self.keeper_lost.store(true, Relaxed);
+        }
+        self.had_keeper()
+    }
+
+    /// Whether the keeper was there when last asked.
+    pub fn had_keeper(&self) -> bool {
+        !self.keeper_lost.load(Relaxed) && self.seat().is_ok()
+    }
+
+    /// Has the keeper release nothing of this process until its GPU work has stopped too.
+    pub fn request_quarantine(&self) -> Result<()> {
+        let watch = os::exit_watch().during("watch this process")?;
+        // Without a keeper, nothing is ever released.
+        let _ = self.lifeline.with(|lifeline| lifeline.send(&Request::WatchExit.encode(), Some(&watch)));
+        Ok(())
+    }
+
+    /// Gives a segment's handle to the keeper. Its key must be in the table before the link is dropped.
+    pub fn deposit(&self, handle: &Handle, wait: &Wait<'_>) -> Result<(u32, Link)> {
+        let key = self.control.serial();
+        let (link, _) = self.ask(Request::Deposit(key), Some(handle), wait)?;
+        kill_point("deposited a segment");
+        Ok((key, link))
+    }
+
+    /// The handle of a segment, unless it has been retired.
+    pub fn fetch(&self, key: u32, wait: &Wait<'_>) -> Result<Option<Handle>> {
+        Ok(self.ask(Request::Fetch(key), None, wait)?.1)
+    }
+
+    /// Waits until the keeper, if there is one, has dealt with the deaths and retirements so far.
+    /// With `trim`, it also gives back all free memory.
+    pub fn settle(&self, trim: bool, wait: &Wait<'_>) -> Result<()> {
+        match self.ask(if trim { Request::Trim } else { Request::Settle }, None, wait) {
+            Ok(_) | Err(Error::KeeperLost) => Ok(()),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Each request has a connection of its own, so it can be abandoned at any point.
+    fn ask(&self, request: Request, handle: Option<&Handle>, wait: &Wait<'_>) -> Result<(Link, Option<Handle>)> {
+        let answer = connect(self.control.name())
+            .and_then(|link| exchange(&link, request, handle, wait).map(|handle| (link, handle)));
+        if let Err(Error::KeeperLost) = answer {
+            self.keeper_lost.store(true, Relaxed);
+        }
+        answer
+    }
+
+    /// Sleeps one slice for `lock`, which has been busy `since` then.
+    pub fn wait_for(&self, lock: &Lock, since: Instant, wait: &Wait<'_>) -> Result<()> {
+        if since.elapsed() > ORPHANED_LOCK && !self.has_keeper() {
+            return Err(Error::KeeperLost);
+        }
+        let slice = wait.slice_with_grace(since)?;
+        wait.detached(|| lock.wait(slice));
+        Ok(())
+    }
+
+    /// Starts a transaction, waiting for the lock. The caller must hold no other.
+    pub fn begin(&self, wait: &Wait<'_>) -> Result<Tx<'_>> {
+        let mut since = None;
+        loop {
+            if let Some(tx) = self.control.begin(self.seat()?) {
+                return Ok(tx);
+            }
+            self.wait_for(&self.control.lock, *since.get_or_insert_with(Instant::now), wait)?;
+        }
+    }
+}
+
+fn connect(name: u128) -> Result<Link> {
+    match Link::connect(&protocol::address(name)) {
+        Err(error) if error.kind() == ErrorKind::ConnectionRefused => Err(Error::KeeperLost),
+        Err(error) if error.kind() == ErrorKind::PermissionDenied => {
+            Err(Error::Refused(format!("refusing the group's keeper: {error}")))
+        }
+        link => link.during("connect to the group's keeper"),
+    }
+}
+
+/// Sends a request and waits for its reply. The handle is absent if none was asked for, or it is gone.
+fn exchange(link: &Link, request: Request, handle: Option<&Handle>, wait: &Wait<'_>) -> Result<Option<Handle>> {
+    match link.send(&request.encode(), handle) {
+        Err(error) if matches!(error.kind(), ErrorKind::BrokenPipe | ErrorKind::ConnectionReset) => {
+            return Err(Error::KeeperLost);
+        }
+        sent => sent.during("reach the group's keeper")?,
+    }
+    let (since, mut packet) = (Instant::now(), [0; PACKET + 1]);
+    let (reply, handle) = loop {
+        match link.receive(&mut packet) {
+            Received::Packet { len, handle } => break (Reply::decode(&packet[..len]), handle),
+            Received::Closed => return Err(Error::KeeperLost),
+            Received::Nothing => {
+                let slice = wait.slice_with_grace(since)?;
+                wait.detached(|| os::wait_for_any(&[link.as_fd()], slice));
+            }
+        }
+    };
+    let out_of_files = |action| Err(std::io::Error::other("too many open files; raise `ulimit -n`")).during(action);
+    match reply {
+        Ok(Reply::Done) if handle.is_none() && matches!(request, Request::Join | Request::Fetch(_)) => {
+            out_of_files("receive shared memory")
+        }
+        Ok(Reply::Done | Reply::Gone) => Ok(handle),
+        Ok(Reply::Full) => out_of_files("give shared memory to the group's keeper"),
+        Err(Unreadable::Version(theirs)) => Err(Error::Refused(format!(
+            "the group speaks tensorferry protocol version {theirs}, and this process version {VERSION}; install the same release for both"
+        ))),
+        Ok(Reply::Refused) | Err(Unreadable::Malformed) => {
+            Err(Error::Corrupt("the keeper and this process did not understand each other"))
+        }
+    }
+}

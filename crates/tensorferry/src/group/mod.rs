@@ -1,0 +1,14 @@
+//! Membership of a group, and the keeper that looks after it.
+//!
+//! The keeper holds every segment's handle and hands it to members. Each member keeps one
+//! connection to it open, its lifeline; when that closes, the keeper repairs whatever the member
+//! was doing and releases what it held. The keeper exits when the last connection closes.
+
+mod estate;
+pub mod keeper;
+mod member;
+mod protocol;
+mod server;
+mod vault;
+
+pub(crate) use member::{Enrolment, Member};

@@ -1,0 +1,50 @@
+//! Linux.
+
+mod fork;
+mod futex;
+mod link;
+mod memory;
+mod process;
+
+pub(crate) use fork::{AfterFork, Guarded, Side, fork_depth, on_fork, without_fork};
+pub(crate) use futex::{sleep_on, wake_all};
+pub(crate) use link::{Link, Listener, Received, wait_for_any};
+pub(crate) use memory::{Mapping, create_memory, memory_limit, page_size};
+pub use process::die_with;
+#[cfg(feature = "testing")]
+pub(crate) use process::halt;
+pub(crate) use process::{at_exit, become_daemon, cores, exit_watch, start_daemon};
+
+/// An owned kernel object that can be passed to another process: a file descriptor.
+pub type Handle = std::os::fd::OwnedFd;
+pub(crate) use std::os::fd::{AsFd as Pollable, BorrowedFd as Borrowed};
+
+/// The CUDA driver's file name.
+pub(crate) const CUDA_DRIVER: &str = "libcuda.so.1";
+/// The `CUmemAllocationHandleType` of a [`Handle`].
+pub(crate) const CUDA_HANDLE_TYPE: u32 = 1;
+
+/// The number by which foreign code knows `handle`.
+pub fn raw_handle(handle: &Handle) -> isize {
+    std::os::fd::AsRawFd::as_raw_fd(handle) as isize
+}
+
+/// Takes over a handle from foreign code, and keeps it from programs that this process executes.
+///
+/// # Safety
+/// `raw` must be open, and nothing else may close it.
+pub unsafe fn adopt_handle(raw: isize) -> std::io::Result<Handle> {
+    // SAFETY: the caller hands over an open descriptor.
+    let handle: Handle = unsafe { std::os::fd::FromRawFd::from_raw_fd(raw as i32) };
+    rustix::io::fcntl_setfd(&handle, rustix::io::FdFlags::CLOEXEC)?;
+    Ok(handle)
+}
+
+/// Duplicates a handle that foreign code owns.
+///
+/// # Safety
+/// `raw` must stay open during the call.
+pub unsafe fn duplicate_handle(raw: isize) -> std::io::Result<Handle> {
+    // SAFETY: the caller keeps the descriptor open.
+    unsafe { Borrowed::borrow_raw(raw as i32) }.try_clone_to_owned()
+}

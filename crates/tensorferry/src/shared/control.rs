@@ -1,0 +1,307 @@
+//! The layout of a group's control region. It is sparse: only what is touched takes memory.
+
+use std::ops::Deref;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU32, AtomicU64};
+
+use super::Lock;
+use super::journal::Journal;
+use crate::error::During;
+use crate::{Result, os};
+
+/// Changes with any layout in this module, the keeper's protocol or a message's encoding.
+pub(crate) const VERSION: u32 = 1;
+/// Blocks are sized and aligned in these many bytes: what CUDA kernels expect of an allocation.
+pub(crate) const UNIT: usize = 256;
+pub(crate) const MAX_SEGMENTS: usize = 4096;
+pub(super) const MAX_DESCRIPTORS: usize = 1 << 21;
+pub(super) const MAX_MEMBERS: usize = 2048;
+pub(super) const CLASSES: usize = 256;
+const MAX_GPUS: usize = 60;
+const HOST_SPACES: usize = 4;
+
+/// An index into [`Control::descriptors`].
+pub(crate) type Id = u32;
+/// The id that no descriptor has.
+pub(crate) const NONE: Id = 0;
+/// An index into [`Control::members`].
+pub(crate) type MemberId = u32;
+
+/// A value that only a [`Tx`](super::Tx) changes.
+#[repr(transparent)]
+pub(crate) struct Word(pub(super) AtomicU32);
+
+impl Word {
+    /// Reliable under the lock, or when something that the caller holds keeps it from changing.
+    pub fn get(&self) -> u32 {
+        self.0.load(Relaxed)
+    }
+}
+
+/// A 64-bit counter in two words. Reliable under the lock only.
+#[repr(C)]
+pub(crate) struct Wide(pub(super) [Word; 2]);
+
+impl Wide {
+    pub fn get(&self) -> u64 {
+        u64::from(self.0[0].get()) | u64::from(self.0[1].get()) << 32
+    }
+}
+
+/// A kind of memory, with its own segments and free lists.
+#[derive(Clone, Copy, PartialEq, Eq, Debug)]
+pub(crate) struct Space(pub u32);
+
+impl Space {
+    /// Host tensors and large messages.
+    pub const HOST: Self = Self(0);
+    /// Queue headers and chunks. Its segments last as long as the group.
+    pub const QUEUE: Self = Self(1);
+    /// Words that a GPU writes. Its segments last as long as the group.
+    pub const FENCE: Self = Self(2);
+    /// Handles that travel with messages: each is a one-block segment that nobody maps.
+    pub const HANDLE: Self = Self(3);
+
+    pub fn is_gpu(self) -> bool {
+        self.0 as usize >= HOST_SPACES
+    }
+
+    /// Whether its segments are host memory.
+    pub fn is_host(self) -> bool {
+        !self.is_gpu() && self != Self::HANDLE
+    }
+
+    pub(super) fn gpus() -> impl Iterator<Item = Self> {
+        (HOST_SPACES..HOST_SPACES + MAX_GPUS).map(|index| Self(index as u32))
+    }
+}
+
+/// What a descriptor stands for.
+#[derive(Clone, Copy, PartialEq, Eq, Debug)]
+#[repr(u32)]
+pub(crate) enum Kind {
+    Unused,
+    /// A free extent of a segment.
+    Free,
+    /// An allocated extent.
+    Block,
+    /// A block that starts with a [`QueueHeader`](super::QueueHeader).
+    Queue,
+    /// One reference that a queue or a ticket has to a block.
+    Claim,
+    /// A reference kept for a process that has not opened it yet.
+    Ticket,
+}
+
+/// One of the two first-in, first-out lists of claims that a queue or a ticket has.
+#[derive(Clone, Copy)]
+pub(crate) enum Lane {
+    Cargo,
+    Chunks,
+}
+
+#[repr(C)]
+pub(super) struct Fifo {
+    pub first: Word,
+    pub last: Word,
+}
+
+#[repr(C, align(64))]
+pub(crate) struct Descriptor {
+    pub(super) kind: Word,
+    pub segment: Word,
+    /// In units, as are `units`, `warm` and `hot`.
+    pub offset: Word,
+    pub units: Word,
+    /// The members that hold it plus the claims on it.
+    pub(super) refs: Word,
+    /// Its neighbours in the segment. Two free extents are never neighbours.
+    pub(super) before: Word,
+    pub(super) after: Word,
+    /// Its neighbours in a free list; `next` also chains claims and unused descriptors.
+    pub(super) previous: Word,
+    pub(super) next: Word,
+    /// Of a free extent, the leading part that may be resident.
+    pub(super) warm: Word,
+    /// Of a free extent, the leading part used since the last sweep. At most `warm`.
+    pub(super) hot: Word,
+    /// A claim's block, or a ticket's serial.
+    pub target: Word,
+    pub(super) lanes: [Fifo; 2],
+}
+
+impl Descriptor {
+    pub fn is(&self, kind: Kind) -> bool {
+        self.kind.get() == kind as u32
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.units.get() as usize * UNIT
+    }
+}
+
+#[repr(C)]
+pub(crate) struct Segment {
+    /// The serial under which the keeper has its handle; zero for an unused entry.
+    pub key: Word,
+    pub space: Word,
+    pub units: Word,
+    /// Set for good once any member pins it. Its pages are then never discarded.
+    pub pinned: Word,
+}
+
+impl Segment {
+    pub fn space(&self) -> Space {
+        Space(self.space.get())
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.units.get() as usize * UNIT
+    }
+}
+
+#[repr(C)]
+pub(crate) struct Heap {
+    /// Bytes in blocks.
+    pub used: Wide,
+    /// Bytes in segments.
+    pub capacity: Wide,
+    /// The GPU, for a GPU's space; zero while the space is unassigned.
+    pub(super) uuid: [Word; 4],
+    /// One bit for each non-empty list of `free`.
+    pub(super) occupied: [Word; CLASSES / 32],
+    /// Free extents by size class, the most recently freed first.
+    pub(super) free: [Word; CLASSES],
+}
+
+impl Heap {
+    pub fn uuid(&self) -> [u8; 16] {
+        bytemuck::cast(self.uuid.each_ref().map(Word::get))
+    }
+}
+
+#[repr(C)]
+pub(crate) struct Seat {
+    /// The serial of the connection that keeps this seat; zero when vacant.
+    pub token: AtomicU32,
+    /// For reports only; zero for a bearer of tickets.
+    pub pid: AtomicU32,
+}
+
+/// Gives a value a cache line pair to itself.
+#[repr(C, align(128))]
+pub(crate) struct Line<T>(T);
+
+impl<T> Deref for Line<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.0
+    }
+}
+
+#[repr(C)]
+pub(crate) struct Control {
+    name: [AtomicU64; 2],
+    budget: AtomicU64,
+    /// Changes whenever a segment is retired, which tells members to unmap it.
+    pub retirements: Word,
+    serial: Line<AtomicU32>,
+    pub lock: Line<Lock>,
+    /// The highest id ever used.
+    pub(super) last_id: Word,
+    pub(super) unused: Word,
+    pub(super) heaps: [Heap; HOST_SPACES + MAX_GPUS],
+    pub segments: [Segment; MAX_SEGMENTS],
+    pub members: [Seat; MAX_MEMBERS],
+    pub(super) journal: Journal,
+    pub(super) descriptors: [Descriptor; MAX_DESCRIPTORS],
+    /// For each member, one bit for each descriptor that it holds.
+    pub(super) holds: [[Word; MAX_DESCRIPTORS / 32]; MAX_MEMBERS],
+}
+
+impl Control {
+    /// The seat that owns the keeper's transactions, and the tickets that nobody bears.
+    pub const KEEPER: MemberId = 0;
+
+    /// The random number that names the group.
+    pub fn name(&self) -> u128 {
+        u128::from(self.name[0].load(Relaxed)) | u128::from(self.name[1].load(Relaxed)) << 64
+    }
+
+    /// The most bytes of host memory that may be in use.
+    pub fn budget(&self) -> u64 {
+        self.budget.load(Relaxed)
+    }
+
+    /// A non-zero number that the group has not used lately.
+    pub fn serial(&self) -> u32 {
+        std::iter::repeat_with(|| self.serial.fetch_add(1, Relaxed)).find(|serial| *serial != 0).unwrap_or(1)
+    }
+
+    pub fn descriptor(&self, id: Id) -> &Descriptor {
+        &self.descriptors[id as usize]
+    }
+
+    /// Whether `id`, which came from outside, may be passed to [`Self::descriptor`].
+    pub fn is_id(&self, id: Id) -> bool {
+        id != NONE && id <= self.last_id.get().min(MAX_DESCRIPTORS as u32 - 1)
+    }
+
+    pub fn segment_of(&self, id: Id) -> &Segment {
+        &self.segments[self.descriptor(id).segment.get() as usize]
+    }
+
+    pub fn heap(&self, space: Space) -> &Heap {
+        &self.heaps[space.0 as usize]
+    }
+
+    /// Takes a vacant seat for the connection that announced `token` to the keeper.
+    pub fn take_seat(&self, token: u32, pid: u32) -> Option<MemberId> {
+        // Acquire: pairs with `vacate`, so the seat's holds are seen to be clear.
+        let free = |seat: &Seat| {
+            seat.token.load(Relaxed) == 0 && seat.token.compare_exchange(0, token, AcqRel, Relaxed).is_ok()
+        };
+        let member = 1 + self.members[1..].iter().position(free)?;
+        self.members[member].pid.store(pid, Relaxed);
+        Some(member as MemberId)
+    }
+
+    pub fn seat_of(&self, token: u32) -> Option<MemberId> {
+        self.members
+            .iter()
+            .position(|seat| token != 0 && seat.token.load(Acquire) == token)
+            .map(|member| member as MemberId)
+    }
+
+    pub fn vacate(&self, member: MemberId) {
+        self.members[member as usize].token.store(0, Release);
+    }
+}
+
+/// A control region mapped into this process.
+pub(crate) struct Region(os::Mapping);
+
+impl Region {
+    pub fn create(name: u128, budget: u64) -> Result<(Self, os::Handle)> {
+        let handle = os::create_memory(size_of::<Control>()).during("create shared memory")?;
+        let region = Self::open(&handle)?;
+        region.name[0].store(name as u64, Relaxed);
+        region.name[1].store((name >> 64) as u64, Relaxed);
+        region.budget.store(budget, Relaxed);
+        Ok((region, handle))
+    }
+
+    pub fn open(handle: &os::Handle) -> Result<Self> {
+        os::Mapping::new(handle, size_of::<Control>()).map(Self).during("map the group's control region")
+    }
+}
+
+impl Deref for Region {
+    type Target = Control;
+
+    fn deref(&self) -> &Control {
+        // SAFETY: the mapping is page-aligned and of this size, and `Control` is made of atomics alone.
+        unsafe { &*(self.0.base() as *const Control) }
+    }
+}

@@ -1,0 +1,14 @@
+//! Tensors: an element type, a layout and a device, over memory that something keeps alive.
+
+mod copy;
+mod dtype;
+mod layout;
+mod snapshot;
+#[allow(clippy::module_inception)]
+mod tensor;
+
+pub(crate) use copy::{Plan, copy_bytes};
+pub use dtype::{DType, Element};
+pub use layout::Layout;
+pub(crate) use snapshot::SMALL;
+pub use tensor::{Device, Tensor};

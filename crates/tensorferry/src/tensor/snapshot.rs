@@ -1,0 +1,112 @@
+//! Copying tensors into the arena.
+
+use super::copy::fault_in;
+use super::{Device, Layout, Plan, Tensor};
+use crate::arena::Group;
+use crate::cuda::Gpu;
+use crate::{Error, Result, Wait};
+
+/// A snapshot of up to this many bytes is cheaper to copy twice than to give a block.
+pub(crate) const SMALL: usize = 8 << 10;
+/// A copy of this many bytes takes long enough for other threads to make use of the time.
+const LONG: usize = 256 << 10;
+
+impl Tensor {
+    /// A tensor with these contents that is shared on purpose: this one if it lies in an arena
+    /// already, or else a copy in `group`'s.
+    pub fn share(&self, group: &Group, wait: &Wait<'_>) -> Result<Self> {
+        let shared = if self.is_in_arena() { self.clone() } else { self.copy_to(self.device(), group, wait)? };
+        shared.block().inspect(|block| block.share());
+        Ok(shared)
+    }
+
+    /// A packed copy on `device`, in `group`'s arena. It is complete when the call returns.
+    pub fn copy_to(&self, device: Device, group: &Group, wait: &Wait<'_>) -> Result<Self> {
+        let packed = self.layout().packed();
+        if device != self.device() {
+            // The driver copies contiguous bytes, and between two GPUs only if they are peers.
+            if packed != *self.layout() {
+                return self.copy_to(self.device(), group, wait)?.copy_to(device, group, wait);
+            }
+            if device != Device::Cpu && self.device() != Device::Cpu {
+                return self.copy_to(Device::Cpu, group, wait)?.copy_to(device, group, wait);
+            }
+        }
+        let (copy, warm) = Self::allocate(group, packed, device, wait)?;
+        let to = copy.data_ptr() as usize;
+        match self.device().gpu(wait)?.or(device.gpu(wait)?) {
+            // SAFETY: the block has the packed size, and nobody else knows of it.
+            None => unsafe { self.pack(to, copy.layout(), warm, wait) },
+            Some(gpu) => wait.detached(|| {
+                let bound = gpu.bind()?;
+                bound.refuse_capture(self.stream())?;
+                // SAFETY: likewise, and both tensors outlive the stream's work.
+                unsafe { self.enqueue_pack(gpu, to, copy.layout()) }.and(bound.synchronise(self.stream()))
+            })?,
+        }
+        Ok(copy)
+    }
+
+    /// Joins host tensors of one type and shape along a new first dimension, writing each once.
+    /// The row-major result lies in `group`'s arena, unless it is small enough to travel inside a message.
+    pub fn stack(samples: &[Self], group: &Group, wait: &Wait<'_>) -> Result<Self> {
+        let first = samples.first().ok_or_else(|| Error::Invalid("cannot stack no tensors".into()))?;
+        let (dtype, shape) = (first.layout().dtype(), first.layout().shape());
+        let differs = |sample: &Self| {
+            sample.device() != Device::Cpu || sample.layout().dtype() != dtype || sample.layout().shape() != shape
+        };
+        if let Some(index) = samples.iter().position(differs) {
+            return Err(Error::Invalid(format!(
+                "can only stack host tensors of one type and shape, not {first:?} and {:?} (number {index})",
+                samples[index]
+            )));
+        }
+        let (row, layout) =
+            (Layout::contiguous(dtype, shape)?, Layout::contiguous(dtype, &[&[samples.len()], shape].concat())?);
+        let total = layout.nbytes();
+        let (batch, warm) =
+            if total <= SMALL { (Self::private(layout), 0) } else { Self::allocate(group, layout, Device::Cpu, wait)? };
+        let to = batch.data_ptr() as usize;
+        // SAFETY: the batch has one row for each sample, and nobody else knows of it.
+        detach_if_long(total, wait, || unsafe {
+            fault_in(to, total, warm);
+            for (index, sample) in samples.iter().enumerate() {
+                Plan::new(sample.layout(), &row)
+                    .part_of(total)
+                    .execute(to + index * row.nbytes(), sample.data_ptr() as usize);
+            }
+        });
+        Ok(batch)
+    }
+
+    /// Copies this host tensor into shared memory whose first `warm` bytes have pages.
+    ///
+    /// # Safety
+    /// `to` must be writable for the size of `packed`, a packed layout of this shape.
+    pub(crate) unsafe fn pack(&self, to: usize, packed: &Layout, warm: usize, wait: &Wait<'_>) {
+        // SAFETY: the caller's promise.
+        detach_if_long(packed.nbytes(), wait, || unsafe {
+            Plan::new(self.layout(), packed).fill(to, self.data_ptr() as usize, warm)
+        });
+    }
+
+    /// Queues a copy of this tensor on its stream of `gpu`. Unless it is packed, it must be on that GPU.
+    ///
+    /// # Safety
+    /// As for [`Self::pack`], and both sides must stay valid until the stream has passed the copy.
+    pub(crate) unsafe fn enqueue_pack(&self, gpu: &'static Gpu, to: usize, packed: &Layout) -> Result<()> {
+        let (bound, plan, from) = (gpu.bind()?, Plan::new(self.layout(), packed), self.data_ptr() as usize);
+        // SAFETY: the caller's promise.
+        unsafe {
+            match (plan.run, plan.dims.as_slice()) {
+                (0, _) => Ok(()),
+                (run, []) => bound.copy(to, from, run, self.stream()),
+                (run, dims) => bound.gather(to, from, run, dims, self.stream()),
+            }
+        }
+    }
+}
+
+fn detach_if_long(bytes: usize, wait: &Wait<'_>, copy: impl FnOnce() + Send) {
+    if bytes < LONG { copy() } else { wait.detached(copy) }
+}

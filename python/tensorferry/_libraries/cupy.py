@@ -1,0 +1,44 @@
+"""CuPy arrays, of any dtype."""
+
+from typing import Any
+
+import cupy
+
+from .. import _native
+from .._native import Tensor
+
+ARRAY = cupy.ndarray
+SENT = (cupy.ndarray,)
+
+
+def _wrap(array: Any) -> Tensor:
+    gpu = array.device.id
+    stream = cupy.cuda.get_current_stream(gpu).ptr
+    return _native.wrap_pointer(array.data, array.data.ptr, array.shape, array.strides, array.itemsize, gpu, stream)
+
+
+def _view(tensor: Tensor, dtype: Any, cls: type, state: dict[str, Any] | None) -> Any:
+    reaches = [(size - 1) * stride for size, stride in zip(tensor.shape, tensor.strides, strict=True) if tensor.nbytes]
+    before = -sum(reach for reach in reaches if reach < 0)
+    size = sum(map(abs, reaches)) + dtype.itemsize
+    gpu = tensor.__dlpack_device__()[1]
+    memory = cupy.cuda.UnownedMemory(tensor.data_ptr - before, size, tensor, gpu)
+    array = cupy.ndarray(tensor.shape, dtype, cupy.cuda.MemoryPointer(memory, before), tensor.strides)
+    if cls is not cupy.ndarray:
+        array = array.view(type=cls)
+        vars(array).update(state or {})
+    return array
+
+
+def _description(array: Any) -> tuple[Any, ...]:
+    return array.dtype, type(array), getattr(array, "__dict__", None)
+
+
+def reduce(array: Any) -> Any:
+    return _view, (_wrap(array), *_description(array))
+
+
+def share(arrays: list[Any]) -> list[Any]:
+    return [
+        array if _wrap(array).is_shared() else _view(_wrap(array)._share(), *_description(array)) for array in arrays
+    ]

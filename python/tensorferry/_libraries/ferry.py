@@ -1,0 +1,13 @@
+"""Our own tensors."""
+
+from .. import _tensor
+from .._native import Tensor
+
+ARRAY = Tensor
+SENT = (Tensor,)
+
+reduce = _tensor.reduce_dtype
+
+
+def share(tensors: list[Tensor]) -> list[Tensor]:
+    return [tensor if tensor.is_shared() else tensor._share() for tensor in tensors]

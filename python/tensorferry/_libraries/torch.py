@@ -1,0 +1,57 @@
+"""Torch tensors that are more than their bytes, and storages."""
+
+from typing import Any
+
+import torch
+from torch.multiprocessing import reductions
+
+from .. import _native
+from .._native import Tensor
+from . import torch_memory, torch_seams
+
+ARRAY = torch.Tensor
+SENT = (torch.Tensor, torch.UntypedStorage, torch.TypedStorage)
+
+share = torch_memory.share
+
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def reduce(obj: torch.Tensor | torch.UntypedStorage | torch.TypedStorage) -> Any:
+    if isinstance(obj, torch.TypedStorage):
+        return torch_seams.typed, (torch_seams.untyped(obj), obj.dtype)
+    if isinstance(obj, torch.UntypedStorage):
+        return _reduce_storage(obj)
+    is_dense = type(obj) is torch.Tensor and torch_memory.is_dense(obj) and not obj.is_quantized
+    if not is_dense or any(getattr(obj, "names", ())) or torch_memory.is_shared_by_torch(obj.untyped_storage()):
+        # PyTorch's own pickling, which comes back here for the tensors and storages inside.
+        return obj.__reduce_ex__(5)
+    raw = _flip(obj.detach(), obj.is_conj(), obj.is_neg())
+    raw = raw.view(_INTEGERS.get(obj.element_size(), obj.dtype))
+    return _rebuild, (_native.wrap_array(raw), obj.dtype, obj.is_conj(), obj.is_neg(), obj.requires_grad, vars(obj))
+
+
+def _flip(tensor: torch.Tensor, conj: bool, neg: bool) -> torch.Tensor:
+    tensor = tensor.conj() if conj else tensor
+    return torch_seams.flip_neg(tensor) if neg else tensor
+
+
+def _rebuild(raw: Tensor, dtype: torch.dtype, conj: bool, neg: bool, grad: bool, state: dict[str, Any]) -> torch.Tensor:
+    tensor = _flip(raw.torch().view(dtype), conj, neg).detach().requires_grad_(grad)
+    vars(tensor).update(state)
+    return tensor
+
+
+def _reduce_storage(storage: torch.UntypedStorage) -> Any:
+    if storage.device.type not in ("cpu", "cuda"):
+        return storage.__reduce_ex__(5)
+    if not torch_memory.is_shared_by_torch(storage):
+        return torch_memory.storage_over, (torch_memory.wrap_storage(storage),)
+    descriptor = torch_seams.shared_descriptor(storage)
+    if descriptor is None:
+        return reductions.reduce_storage(storage)
+    return _map_storage, (_native.Handle(descriptor), storage.nbytes())
+
+
+def _map_storage(handle: _native.Handle, size: int) -> Any:
+    return torch_seams.map_descriptor(handle.fileno(), size)

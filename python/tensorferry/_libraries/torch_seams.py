@@ -1,0 +1,60 @@
+"""Every private name of PyTorch that moving tensors relies on. `tests/test_torch_seams.py` checks each."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+# Unbound, because a storage that is shared through us answers for itself.
+is_shared_by_torch: Callable[[torch.UntypedStorage], bool] = torch._C.StorageBase.is_shared  # type: ignore[attr-defined]
+
+
+def for_native_code() -> tuple[object, list[Callable[[torch.Tensor], bool]], object]:
+    """The DLPack exchange table, the tests that a tensor must fail to be just its bytes, and `is_shared_by_torch`."""
+    if not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
+        raise RuntimeError(f"tensorferry needs PyTorch 2.11 or newer, not {torch.__version__}")
+    tests = [getattr(torch.Tensor, name) for name in ("is_neg", "is_conj", "has_names") if hasattr(torch.Tensor, name)]
+    return torch.Tensor.__dlpack_c_exchange_api__, tests, is_shared_by_torch
+
+
+def flip_neg(tensor: torch.Tensor) -> torch.Tensor:
+    """A view with the negative bit toggled."""
+    return torch._neg_view(tensor)
+
+
+def base(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base
+
+
+def has_storage(tensor: torch.Tensor) -> bool:
+    return torch._C._has_storage(tensor)
+
+
+def storage_users(storage: torch.UntypedStorage) -> int:
+    """How many tensors are on `storage`, in Python or not."""
+    return torch._C._storage_Use_Count(storage._cdata) - 1
+
+
+def tensor_users(tensor: torch.Tensor) -> int:
+    """How many references C++ has to `tensor`: those of views, of autograd and of DLPack exports."""
+    return tensor._use_count() - 1
+
+
+def untyped(storage: torch.TypedStorage) -> torch.UntypedStorage:
+    return storage._untyped_storage
+
+
+def typed(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.TypedStorage:
+    return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
+
+
+def shared_descriptor(storage: torch.UntypedStorage) -> int | None:
+    """Of a storage in PyTorch's shared memory: its descriptor, -1 for a mapped file, or None if it has a name instead."""
+    try:
+        return int(storage._get_shared_fd())
+    except RuntimeError:
+        return None
+
+
+def map_descriptor(descriptor: int, size: int) -> Any:
+    return torch.UntypedStorage._new_shared_fd_cpu(descriptor, size)

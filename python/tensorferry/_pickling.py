@@ -1,0 +1,42 @@
+"""Pickles a message, and leaves its arrays to travel through shared memory.
+
+Each leaf is pickled as an out-of-band buffer. The receiver passes the rebuilt leaves to
+`pickle.loads` as those buffers, so they appear where the originals were.
+"""
+
+import io
+import pickle
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+from . import _libraries, _native
+
+_PLACEHOLDER = pickle.PickleBuffer(bytearray())
+
+
+def _leaf(leaf: object) -> object:
+    return leaf
+
+
+def _is_in_band(buffer: pickle.PickleBuffer) -> bool:
+    return buffer is not _PLACEHOLDER
+
+
+class _Pickler(ForkingPickler):
+    leaves: list[object]
+
+    def reducer_override(self, obj: object) -> Any:
+        if _native.is_leaf(obj):
+            self.leaves.append(obj)
+            return _leaf, (_PLACEHOLDER,)
+        adapter = _libraries.adapter_for(obj)
+        return NotImplemented if adapter is None else adapter.reduce(obj)
+
+
+def dumps(obj: object) -> tuple[bytes, list[object]]:
+    """The pickle of `obj`, and its leaves in order."""
+    file = io.BytesIO()
+    pickler = _Pickler(file, 5, True, _is_in_band)  # type: ignore[call-arg]
+    pickler.leaves = []
+    pickler.dump(obj)
+    return file.getvalue(), pickler.leaves

@@ -1,0 +1,51 @@
+"""Each private name of PyTorch that we use still does what we take it to do."""
+
+import os
+
+import torch
+
+from tensorferry._libraries import torch_seams as seams
+from tensorferry._loader import seams as loader_seams
+
+
+def test_storage_users_counts_tensors():
+    tensor = torch.ones(4)
+    storage = tensor.untyped_storage()
+    assert storage is tensor.untyped_storage() and seams.storage_users(storage) == 1
+    view = tensor[1:]
+    assert seams.storage_users(storage) == 2 and seams.base(view) is tensor and seams.has_storage(view)
+
+
+def test_tensor_users_counts_views_and_exports():
+    tensor = torch.ones(4)
+    assert seams.tensor_users(tensor) == 0
+    users = [tensor[1:], tensor.__dlpack__()]
+    assert seams.tensor_users(tensor) == len(users)
+
+
+def test_lending_to_numpy_makes_a_storage_unresizable():
+    tensor = torch.ones(4)
+    assert tensor.untyped_storage().resizable()
+    tensor.numpy()
+    assert not tensor.untyped_storage().resizable()
+
+
+def test_pytorchs_shared_memory_has_a_descriptor_that_maps_again():
+    storage = torch.ones(4, dtype=torch.uint8).untyped_storage()
+    assert not seams.is_shared_by_torch(storage)
+    assert seams.is_shared_by_torch(storage.share_memory_())
+    descriptor = os.dup(seams.shared_descriptor(storage))
+    seams.map_descriptor(descriptor, 4).fill_(7)
+    os.close(descriptor)
+    assert storage.tolist() == [7] * 4
+
+
+def test_typed_storages_and_the_negative_bit():
+    storage = torch.ones(1).untyped_storage()
+    assert seams.untyped(seams.typed(storage, torch.float32)) is storage
+    assert seams.flip_neg(torch.ones(1)).is_neg() and not seams.flip_neg(seams.flip_neg(torch.ones(1))).is_neg()
+
+
+def test_default_collation_goes_through_the_table():
+    assert loader_seams.collate_functions[torch.Tensor] is loader_seams.collate_tensors
+    assert loader_seams.collate_arrays in loader_seams.collate_functions.values()
