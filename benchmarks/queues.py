@@ -1,7 +1,10 @@
 """Times `tensorferry.Queue` beside `torch.multiprocessing.Queue`.
 
-A spawned producer sends tensors that it has never sent before, made before the clock starts. The
-consumer reads one element in every 4 KiB of each, and checks it. The two queues take turns.
+A spawned producer sends tensors that it has never sent before. The consumer reads one element in
+every 4 KiB of each, and checks it. The two queues take turns.
+
+On the GPU, each tensor is filled just before it is sent. On the CPU they are made before the clock
+starts, because making a large one takes longer than either queue; --made chooses otherwise.
 """
 
 import argparse
@@ -21,21 +24,21 @@ WORKLOADS = {
 }
 
 
-def produce(queues, control, device):
+def produce(queues, control, device, made):
     torch.set_num_threads(1)
     while (order := control.recv()) is not None:
         name, size, count = order
-        tensors = [torch.full((size // 4,), index % 100, dtype=torch.int32, device=device) for index in range(count)]
-        assert tensors[-1][0].item() == (count - 1) % 100
+        tensors = (torch.full((size // 4,), index % 100, dtype=torch.int32, device=device) for index in range(count))
+        if made == "before":
+            # Popped as they go, since each one that PyTorch has shared costs a descriptor while it lives.
+            stock = list(tensors)[::-1]
+            assert stock[0][0].item() == (count - 1) % 100
+            tensors = (stock.pop() for _ in range(count))
         control.send("ready")
         control.recv()
-        for index, tensor in enumerate(tensors):
+        for tensor in tensors:
             queues[name].put(tensor)
-            if name == "PyTorch" and device == "cpu":
-                # Each one that it keeps costs a descriptor.
-                tensors[index] = None
         control.recv()
-        del tensors, tensor
 
 
 def one_round(queue, control, name, size, count):
@@ -60,15 +63,17 @@ def main():
     parser.add_argument("--device", choices=WORKLOADS, default="cpu")
     parser.add_argument("--maxsize", type=int, default=4)
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--made", choices=["before", "inline"])
     arguments = parser.parse_args()
+    made = arguments.made or ("before" if arguments.device == "cpu" else "inline")
     torch.set_num_threads(1)
     context = mp.get_context("spawn")
     queues = {"PyTorch": context.Queue(arguments.maxsize), "tensorferry": ferry.Queue(arguments.maxsize)}
     control, far = context.Pipe()
-    producer = context.Process(target=produce, args=(queues, far, arguments.device), daemon=True)
+    producer = context.Process(target=produce, args=(queues, far, arguments.device, made), daemon=True)
     producer.start()
     print(
-        f"{arguments.device}, maxsize={arguments.maxsize}: µs a message, median (least to most) of {arguments.rounds} rounds"
+        f"{arguments.device}, made {made}, maxsize={arguments.maxsize}: µs a message, median (least to most) of {arguments.rounds} rounds"
     )
     for size, count in WORKLOADS[arguments.device]:
         times = {name: [] for name in queues}

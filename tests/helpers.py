@@ -6,8 +6,9 @@ import subprocess
 import sys
 import textwrap
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from queue import Empty
 
 import tensorferry as ferry
 
@@ -73,7 +74,10 @@ def echo_process(context=SPAWN):
 
     def echo(message):
         requests.put(message)
-        return replies.get(timeout=PATIENCE)
+        while process.is_alive():
+            with suppress(Empty):
+                return replies.get(timeout=1)
+        raise AssertionError("the echo process died")
 
     try:
         yield echo

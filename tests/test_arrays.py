@@ -173,7 +173,9 @@ def with_attribute():
 
 
 IRREGULAR = {
-    "coo": lambda: torch.eye(4).to_sparse(),
+    "coo": lambda: torch.rand(99, 99).to_sparse().requires_grad_(),
+    "uncoalesced": lambda: torch.sparse_coo_tensor([[1, 1]], [2, 3], (4,)),
+    "csc": lambda: torch.rand(99, 99).to_sparse_csc(),
     "csr": lambda: torch.eye(4).to_sparse_csr(),
     "quantised": lambda: torch.quantize_per_tensor(torch.rand(5000, 3), 0.1, 3, torch.quint8),
     "conjugate": lambda: torch.tensor([1 + 2j, 3 - 4j]).conj(),
@@ -236,7 +238,7 @@ def test_jax_arrays():
         import jax, jax.numpy as jnp, numpy as np
         names = "bool int4 int8 uint32 float16 bfloat16 float8_e4m3fn float8_e5m2 float32 complex64".split()
         sent = [jnp.arange(size).astype(name) for name in names for size in (0, 5, 20_000)]
-        sent += [jnp.asarray(1.0), jnp.arange(6).reshape(2, 3).T]
+        sent += [jnp.asarray(1.0), jnp.full(3, 2) + 1, jnp.arange(6).reshape(2, 3).T]
         with jax.enable_x64(True):
             sent += [jnp.arange(3, dtype="float64") / 3]
         with echo_process() as echo:

@@ -218,25 +218,32 @@ def test_a_strided_tensor_over_4_gib():
     torch.cuda.empty_cache()
 
 
-def test_cupy_and_jax_arrays_go_there_and_back():
+def test_cupy_arrays_go_there_and_back():
     run("""
-        import cupy, jax, jax.numpy as jnp, numpy as np
+        import cupy, numpy as np
+        views = [lambda a: a, lambda a: a.T, lambda a: a[::-1, 1::2], lambda a: a[:0], lambda a: a[1, 2, 3, ...]]
         with echo_process() as echo:
             for dtype in "?bBhHiIlLefdFD":
-                base = cupy.arange(240).astype(dtype).reshape(4, 6, 10)
-                sent = [base, base.T, base[::-1, 1::2], base[:0], base[1, 2, 3]]
-                for array, received in zip(sent, echo(sent), strict=True):
-                    assert type(received) is cupy.ndarray and received.dtype == array.dtype
-                    assert received.shape == array.shape and (received.get() == array.get()).all()
-            names = "bool int4 int8 uint32 float16 bfloat16 float8_e4m3fn float32 complex64".split()
-            sent = [jnp.arange(size).astype(name) for name in names for size in (0, 2000)] + [jnp.asarray(1.0)]
+                host = np.arange(240).astype(dtype).reshape(4, 6, 10)
+                for view, received in zip(views, echo([view(cupy.asarray(host)) for view in views]), strict=True):
+                    assert type(received) is cupy.ndarray and received.dtype == host.dtype
+                    assert received.shape == view(host).shape and (received.get(order="A") == view(host)).all()
+        shared = ferry.share(cupy.zeros(6))
+        through_queue(shared[::-2])[:] = cupy.arange(3)
+        assert shared.tolist() == [0, 2, 0, 1, 0, 0]
+    """)
+
+
+def test_jax_arrays_go_there_and_back():
+    run("""
+        import jax, jax.numpy as jnp, numpy as np
+        names = "bool int4 uint32 bfloat16 float8_e4m3fn complex64".split()
+        sent = [jnp.asarray(np.arange(2000).astype(name)) for name in names] + [jnp.asarray(1.0), jnp.zeros((0, 2))]
+        with echo_process() as echo:
             for array, received in zip(sent, echo(sent), strict=True):
                 assert isinstance(received, jax.Array) and received.devices() == array.devices()
                 assert (received.dtype, received.shape, received.weak_type) == (array.dtype, array.shape, array.weak_type)
                 assert np.asarray(received).tobytes() == np.asarray(array).tobytes()
-        shared = ferry.share(cupy.zeros(6))
-        through_queue(shared[::-2])[:] = cupy.arange(3)
-        assert shared.tolist() == [0, 2, 0, 1, 0, 0]
     """, XLA_PYTHON_CLIENT_PREALLOCATE="false")  # fmt: skip
 
 

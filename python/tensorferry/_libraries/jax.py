@@ -40,17 +40,20 @@ def _parts(array: Any, device: Any) -> tuple[Any, ...]:
         return _wrap(jax.numpy.copy(array), gpu), None
 
 
-def _rebuild(contents: Any, beside: Tensor | None, weak_type: bool, committed: bool) -> Any:
+def _rebuild(contents: Any, beside: Tensor | None, committed: bool) -> Any:
     with jax.enable_x64(True):
         if isinstance(contents, Tensor):
-            array = jax.dlpack.from_dlpack(contents)
-        else:
-            device = jax.local_devices(backend="cpu")[0] if beside is None else _gpu_of(beside)
-            with jax.default_device(device):
-                array = jax.device_put(contents, device if committed else None)
-    if weak_type:
-        array.aval = array.aval.update(weak_type=True)
-    return array
+            return jax.dlpack.from_dlpack(contents)
+        device = jax.local_devices(backend="cpu")[0] if beside is None else _gpu_of(beside)
+        with jax.default_device(device):
+            return jax.device_put(contents, device if committed else None)
+
+
+def _weaken(array: Any) -> Any:
+    """The same values with a weak type, which JAX has no public call for: they replace those of a weak array."""
+    with jax.enable_x64(array.dtype in (np.int64, np.float64, np.complex128)), jax.default_device(array.device):
+        weak = jax.numpy.full(array.shape, np.zeros((), array.dtype).item())
+        return weak.at[...].set(array) if weak.dtype == array.dtype else array
 
 
 def _gpu_of(tensor: Tensor) -> Any:
@@ -58,9 +61,14 @@ def _gpu_of(tensor: Tensor) -> Any:
     return next(device for device in jax.local_devices(backend="gpu") if device.local_hardware_id == index)
 
 
+def _restore(contents: Any, beside: Tensor | None, committed: bool, weak_type: bool) -> Any:
+    array = _rebuild(contents, beside, committed)
+    return _weaken(array) if weak_type else array
+
+
 def reduce(array: Any) -> Any:
     device = _device(array)
-    return NotImplemented if device is None else (_rebuild, (*_parts(array, device), array.weak_type, array.committed))
+    return NotImplemented if device is None else (_restore, (*_parts(array, device), array.committed, array.weak_type))
 
 
 def _share(array: Any) -> Any:
@@ -69,7 +77,7 @@ def _share(array: Any) -> Any:
         return array
     contents, beside = _parts(array, device)
     shared = contents._share() if isinstance(contents, Tensor) else numpy.share([contents])[0]
-    return _rebuild(shared, beside, array.weak_type, array.committed)
+    return _restore(shared, beside, array.committed, array.weak_type)
 
 
 def share(arrays: list[Any]) -> list[Any]:

@@ -15,6 +15,7 @@ SENT = (torch.Tensor, torch.UntypedStorage, torch.TypedStorage)
 share = torch_memory.share
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_SPARSE = {torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc}
 
 
 def reduce(obj: torch.Tensor | torch.UntypedStorage | torch.TypedStorage) -> Any:
@@ -22,6 +23,8 @@ def reduce(obj: torch.Tensor | torch.UntypedStorage | torch.TypedStorage) -> Any
         return torch_seams.typed, (torch_seams.untyped(obj), obj.dtype)
     if isinstance(obj, torch.UntypedStorage):
         return _reduce_storage(obj)
+    if type(obj) is torch.Tensor and obj.layout in _SPARSE:
+        return _reduce_sparse(obj)
     is_dense = type(obj) is torch.Tensor and torch_memory.is_dense(obj) and not obj.is_quantized
     if not is_dense or any(getattr(obj, "names", ())) or torch_memory.is_shared_by_torch(obj.untyped_storage()):
         # PyTorch's own pickling, which comes back here for the tensors and storages inside.
@@ -38,6 +41,28 @@ def _flip(tensor: torch.Tensor, conj: bool, neg: bool) -> torch.Tensor:
 
 def _rebuild(raw: Tensor, dtype: torch.dtype, conj: bool, neg: bool, grad: bool, state: dict[str, Any]) -> torch.Tensor:
     tensor = _flip(raw.torch().view(dtype), conj, neg).detach().requires_grad_(grad)
+    vars(tensor).update(state)
+    return tensor
+
+
+def _reduce_sparse(tensor: torch.Tensor) -> Any:
+    """PyTorch's own unpickling would keep every sparse tensor in a list that only `torch.load` empties."""
+    data = tensor.detach()
+    if data.layout is torch.sparse_coo:
+        options: dict[str, Any]
+        parts, options = torch_seams.coo_parts(data), {"is_coalesced": data.is_coalesced()}
+    elif data.layout in (torch.sparse_csr, torch.sparse_bsr):
+        parts, options = [data.crow_indices(), data.col_indices(), data.values()], {"layout": data.layout}
+    else:
+        parts, options = [data.ccol_indices(), data.row_indices(), data.values()], {"layout": data.layout}
+    return _rebuild_sparse, (parts, data.shape, options, tensor.requires_grad, vars(tensor))
+
+
+def _rebuild_sparse(
+    parts: list[Any], shape: torch.Size, options: dict[str, Any], grad: bool, state: dict[str, Any]
+) -> Any:
+    build: Any = torch.sparse_compressed_tensor if "layout" in options else torch.sparse_coo_tensor
+    tensor = build(*parts, shape, **options, device=parts[0].device, check_invariants=False).requires_grad_(grad)
     vars(tensor).update(state)
     return tensor
 

@@ -40,6 +40,11 @@ def tensor_users(tensor: torch.Tensor) -> int:
     return tensor._use_count() - 1
 
 
+def coo_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """The indices and values, coalesced or not."""
+    return [tensor._indices(), tensor._values()]
+
+
 def untyped(storage: torch.TypedStorage) -> torch.UntypedStorage:
     return storage._untyped_storage
 

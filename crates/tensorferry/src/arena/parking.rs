@@ -8,7 +8,7 @@
 
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::Hold;
 use crate::cuda::{self, Gpu};
@@ -16,8 +16,10 @@ use crate::os::Guarded;
 use crate::testing::{Mechanism, without};
 use crate::{Wait, wait};
 
-/// On a driver that can only synchronise, this many bytes make it worth doing.
-const WORTH_A_WAIT: usize = 256 << 20;
+/// A mark costs as much as a small message, so small batches get one this often at most.
+const MARK_PERIOD: Duration = Duration::from_millis(1);
+/// This many bytes are marked at once, even on a driver that can only do so by synchronising.
+const LARGE_BATCH: usize = 64 << 20;
 
 #[derive(Default)]
 struct Batch {
@@ -31,10 +33,11 @@ struct Parking {
     /// Dropped before it, and free once all of `pending` have passed it.
     marked: Batch,
     pending: Vec<&'static Gpu>,
+    marked_at: Option<Instant>,
 }
 
 const EMPTY: Batch = Batch { holds: Vec::new(), bytes: 0 };
-static PARKING: Guarded<Parking> = Guarded::new(Parking { fresh: EMPTY, marked: EMPTY, pending: Vec::new() });
+static PARKING: Guarded<Parking> = Guarded::new(Parking::new());
 static BYTES: AtomicUsize = AtomicUsize::new(0);
 
 pub(super) fn park(hold: Hold, bytes: usize) {
@@ -75,13 +78,7 @@ fn advance(urgent: bool) -> bool {
         }
         let free = std::mem::take(&mut parking.marked);
         if !parking.fresh.holds.is_empty() {
-            // Pinned memory is open to every GPU, and a GPU's memory to its peers' copies.
-            let gpus: Vec<_> = Gpu::active().collect();
-            let due = urgent || parking.fresh.bytes >= WORTH_A_WAIT || !gpus.iter().any(|gpu| gpu.marks_by_waiting());
-            if due && cuda::unless_capturing(|| gpus.iter().all(|gpu| gpu.mark())) == Some(true) {
-                parking.marked = std::mem::take(&mut parking.fresh);
-                parking.pending = gpus;
-            }
+            parking.mark(urgent);
         }
         (free, !parking.marked.holds.is_empty())
     });
@@ -90,11 +87,28 @@ fn advance(urgent: bool) -> bool {
     outstanding
 }
 
+impl Parking {
+    const fn new() -> Self {
+        Self { fresh: EMPTY, marked: EMPTY, pending: Vec::new(), marked_at: None }
+    }
+
+    fn mark(&mut self, urgent: bool) {
+        let is_large = urgent || self.fresh.bytes >= LARGE_BATCH;
+        if !is_large && self.marked_at.is_some_and(|then| then.elapsed() < MARK_PERIOD) {
+            return;
+        }
+        // Pinned memory is open to every GPU, and a GPU's memory to its peers' copies.
+        let gpus: Vec<_> = Gpu::active().collect();
+        let is_due = is_large || !gpus.iter().any(|gpu| gpu.marks_by_waiting());
+        if is_due && cuda::unless_capturing(|| gpus.iter().all(|gpu| gpu.mark())) == Some(true) {
+            (self.marked, self.pending) = (std::mem::take(&mut self.fresh), gpus);
+            self.marked_at = Some(Instant::now());
+        }
+    }
+}
+
 /// In a forked child, which has no GPU work.
 pub(super) fn clear() {
-    drop(
-        PARKING
-            .with(|parking| std::mem::replace(parking, Parking { fresh: EMPTY, marked: EMPTY, pending: Vec::new() })),
-    );
+    drop(PARKING.with(|parking| std::mem::replace(parking, Parking::new())));
     BYTES.store(0, Relaxed);
 }

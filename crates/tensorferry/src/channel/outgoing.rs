@@ -24,6 +24,7 @@ pub(super) struct Outgoing<'a> {
     head: Vec<u8>,
     body: &'a [u8],
     spilled: bool,
+    uses_gpu: bool,
     /// The items' blocks in order, then those that no item names, and a spilled envelope's last.
     claims: SmallVec<[Id; 4]>,
     /// What keeps the claimed blocks until the queue does.
@@ -40,7 +41,8 @@ impl<'a> Outgoing<'a> {
         head.extend(u32::try_from(items.len()).map_err(|_| too_many_blocks())?.to_ne_bytes());
         head.extend(body.len().to_ne_bytes());
         let (claims, holds, extras, fences, bearers) = Default::default();
-        let mut message = Self { group, head, body, spilled: false, claims, holds, extras, fences, bearers };
+        let mut message =
+            Self { group, head, body, spilled: false, uses_gpu: false, claims, holds, extras, fences, bearers };
         for item in items {
             match item {
                 Item::Tensor(tensor) => message.add_tensor(tensor, sending, wait)?,
@@ -61,6 +63,10 @@ impl<'a> Outgoing<'a> {
 
     pub fn record(&self) -> Record<'_> {
         Record { parts: if self.spilled { [&[], &[]] } else { [&self.head, self.body] }, claims: &self.claims }
+    }
+
+    pub fn uses_gpu(&self) -> bool {
+        self.uses_gpu
     }
 
     fn add_tensor(&mut self, tensor: &Tensor, sending: Sending, wait: &Wait<'_>) -> Result<()> {
@@ -153,6 +159,7 @@ impl<'a> Outgoing<'a> {
             return Ok(index);
         }
         gpu.bind()?.refuse_capture(stream)?;
+        self.uses_gpu = true;
         self.fences.push((SendFence::new(self.group, gpu, stream, wait)?, Vec::new()));
         Ok(self.fences.len() - 1)
     }

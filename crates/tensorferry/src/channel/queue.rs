@@ -12,6 +12,9 @@ use crate::{Error, Receipt, Result, Wait, wait};
 
 /// With no keeper to say that its sender has died, a GPU copy that takes this long is given up on.
 const ORPHANED_FENCE: Duration = Duration::from_secs(5);
+/// The most messages in a consumer's turn on the GPU, and the pause that ends one: a few context switches.
+const TURN: u32 = 16;
+const TURN_PAUSE: Duration = Duration::from_micros(600);
 
 /// A first-in, first-out queue for any number of producers and consumers, in any processes of a group.
 ///
@@ -86,15 +89,21 @@ impl Queue {
             return Err(Error::Timeout);
         }
         let message = Outgoing::new(group, body, items, sending, wait)?;
-        let mut spare = None;
+        let (mut spare, mut was_full) = (None, false);
         loop {
             match group.retry(wait, || self.0.push(&message.record(), spare.as_ref()))? {
                 Pushed::Done => break,
                 Pushed::NeedsChunk(len) => spare = Some(group.allocate(Space::QUEUE, len, wait)?.into_parts().0),
-                Pushed::Full => self.sleep(End::Head, wait, || !self.is_full())?,
+                Pushed::Full => {
+                    was_full = true;
+                    self.sleep(End::Head, wait, || !self.is_full())?;
+                }
             }
         }
         header.moved(End::Tail).notify();
+        if was_full && message.uses_gpu() {
+            wait.detached(|| self.let_consumers_run());
+        }
         Ok(())
     }
 
@@ -142,6 +151,24 @@ impl Queue {
         wait.detached(|| self.0.header().moved(end).wait(slice, ready));
         self.group().do_chores(wait);
         Ok(())
+    }
+
+    /// Holds back a producer of GPU messages that has found the queue full, while consumers keep taking.
+    ///
+    /// A GPU runs one process at a time, and switching costs more than most messages. If the producer
+    /// refilled each slot at once, there would be two switches for every message rather than every turn.
+    fn let_consumers_run(&self) {
+        let header = self.0.header();
+        let (mut len, mut pace) = (header.len(), Duration::ZERO);
+        while len > header.capacity().saturating_sub(TURN) {
+            let start = Instant::now();
+            if !wait::spin(TURN_PAUSE, || header.len() != len) || header.len() >= len {
+                return;
+            }
+            (len, pace) = (header.len(), start.elapsed());
+        }
+        // The last message has been taken, but not yet used.
+        wait::spin(pace, || false);
     }
 
     fn await_fence(&self, fence: &Fence, head: Position, since: Instant, wait: &Wait<'_>) -> Result<()> {
