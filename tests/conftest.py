@@ -2,9 +2,9 @@ import gc
 import multiprocessing
 
 import pytest
-from helpers import eventually
 
 import tensorferry as ferry
+from helpers import eventually
 
 
 def pytest_collection_modifyitems(items):

@@ -2,10 +2,13 @@
 
 import multiprocessing
 import os
+import socket
+import struct
 import subprocess
 import sys
 import textwrap
 import time
+import traceback
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from queue import Empty
@@ -51,12 +54,22 @@ def program(source):
     ]
 
 
-def run(source, wrapper=(), **environment):
+def run(source, wrapper=(), seconds=PATIENCE, **environment):
     """Runs `source` in a new interpreter, and so in a new group. Returns what it printed."""
     command = [*wrapper, *program(source)]
-    result = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=PATIENCE)
+    result = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=seconds)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
+
+
+def small_container():
+    """A wrapper for `run` that gives it a /dev/shm of 1 MiB and 256 descriptors."""
+    unshare = ["unshare", "--mount", *(["--map-root-user"] if os.geteuid() else [])]
+    if subprocess.run([*unshare, "true"], capture_output=True).returncode:
+        import pytest
+
+        pytest.skip("this user may not make a mount namespace")
+    return [*unshare, "sh", "-c", 'mount -t tmpfs -o size=1m tmpfs /dev/shm && ulimit -n 256 && exec "$@"', "sh"]
 
 
 def _echo(requests, replies):
@@ -90,3 +103,53 @@ def through_queue(message, **options):
     queue = ferry.Queue()
     queue.put(message, **options)
     return queue.get(timeout=PATIENCE)
+
+
+def keeper_address(queue=None):
+    """The socket name of a queue's keeper. A ticket starts with a tag and the group's name."""
+    ticket, _ = ferry._native.issue_ticket(queue or ferry.Queue(), None)
+    ferry._native.open_ticket(ticket)
+    return "\0tensorferry-" + bytes.fromhex(ticket[2:34])[::-1].hex()
+
+
+def connect(address):
+    link = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    link.connect(address)
+    return link
+
+
+def keeper_pid(queue=None):
+    with connect(keeper_address(queue)) as link:
+        return struct.unpack("3i", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0]
+
+
+def has_ended(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "Z"
+    except OSError:
+        return True
+
+
+def resident(keeper):
+    """The bytes that the kernel has in all the shared memory of a keeper's group."""
+    total = 0
+    for descriptor in Path(f"/proc/{keeper}/fd").iterdir():
+        with suppress(OSError):
+            total += descriptor.stat().st_blocks * 512 * ("memfd" in os.readlink(descriptor))
+    return total
+
+
+def fork(work):
+    """Runs `work` in a bare forked child, and returns its pid."""
+    if pid := os.fork():
+        return pid
+    try:
+        work()
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+    os._exit(0)
+
+
+def exit_code(pid):
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])

@@ -8,12 +8,12 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from helpers import echo_process, in_use, run, through_queue
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from test_objects import Custom, Pair, Record
 
 import tensorferry as ferry
+from helpers import echo_process, in_use, run, through_queue
+from test_objects import Custom, Pair, Record
 
 NUMPY_DTYPES = [
     *map(np.dtype, "?bBhHiIlLqQefdgFDG"),
@@ -205,7 +205,7 @@ def test_a_nested_tensor_and_a_module():
     rows = [torch.rand(2, 3), torch.rand(4, 3)]
     module = torch.nn.Linear(100, 100)
     nested, copied = through_queue((torch.nested.nested_tensor(rows), module))
-    assert_same(list(nested.unbind())[0].tolist(), rows[0].tolist())
+    assert_same([row.tolist() for row in nested.unbind()], [row.tolist() for row in rows])
     assert torch.equal(copied(module.bias), module(module.bias))
 
 

@@ -10,10 +10,10 @@ import time
 import numpy as np
 import pytest
 import torch
-from helpers import PATIENCE, SPAWN, echo_process, eventually, finish, run, start, through_queue
-from test_arrays import TORCH_DTYPES, assert_same, torch_tensor
 
 import tensorferry as ferry
+from helpers import PATIENCE, SPAWN, echo_process, eventually, finish, run, start, through_queue
+from test_arrays import TORCH_DTYPES, assert_same, torch_tensor
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:.*experimental.*:UserWarning")]
 
@@ -329,7 +329,7 @@ def test_a_copy_that_is_still_queued_when_its_sender_ends(ending):
 def refuse_then_discard(q):
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     for _ in range(2):
-        with pytest.raises(ferry.DeviceUnavailable, match="stays in the queue.*GPU") as caught:
+        with pytest.raises(ferry.DeviceUnavailable, match=r"stays in the queue.*GPU") as caught:
             q.get()
     assert q.qsize() == 2 and caught.value.discard() and not caught.value.discard()
     with pytest.raises(ferry.DeviceUnavailable):

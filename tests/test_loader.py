@@ -8,10 +8,10 @@ import time
 import numpy as np
 import pytest
 import torch
-from helpers import in_use
 from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate, get_worker_info
 
 import tensorferry as ferry
+from helpers import in_use
 
 
 class Augmented(Dataset):

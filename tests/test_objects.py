@@ -7,11 +7,11 @@ import multiprocessing
 
 import numpy as np
 import pytest
-from helpers import through_queue
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tensorferry as ferry
+from helpers import through_queue
 
 Pair = collections.namedtuple("Pair", "left right")
 

@@ -10,9 +10,9 @@ import time
 
 import numpy as np
 import pytest
-from helpers import PATIENCE, SPAWN, eventually, finish, in_use, program, run, start, through_queue
 
 import tensorferry as ferry
+from helpers import PATIENCE, SPAWN, eventually, finish, in_use, program, run, start, through_queue
 
 
 def produce(q, name, count):

@@ -6,10 +6,10 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from helpers import FORK, PATIENCE, SPAWN, eventually, finish, in_use, run, start, through_queue
-from test_objects import Custom, Record
 
 import tensorferry as ferry
+from helpers import FORK, PATIENCE, SPAWN, eventually, finish, in_use, run, start, through_queue
+from test_objects import Custom, Record
 
 
 @pytest.mark.parametrize("dtype", ["float32", torch.float32, np.float32, np.dtype("f4"), "f4", "torch.float32"])

@@ -8,8 +8,6 @@ from typing_extensions import disjoint_base
 
 _T = TypeVar("_T")
 
-__file__: str
-
 @disjoint_base
 class Queue(Generic[_T]):
     def __new__(cls, maxsize: int = 0) -> Self: ...

@@ -36,7 +36,7 @@ class _Pickler(ForkingPickler):
 def dumps(obj: object) -> tuple[bytes, list[object]]:
     """The pickle of `obj`, and its leaves in order."""
     file = io.BytesIO()
-    pickler = _Pickler(file, 5, True, _is_in_band)  # type: ignore[call-arg]
+    pickler = _Pickler(file, 5, True, _is_in_band)
     pickler.leaves = []
     pickler.dump(obj)
     return file.getvalue(), pickler.leaves

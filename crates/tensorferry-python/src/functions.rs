@@ -152,3 +152,9 @@ pub fn halt_at(nth: u64, stop: bool) {
 pub fn decode_body<'py>(py: Python<'py>, body: &[u8], tensors: Vec<Bound<'py, Tensor>>) -> PyResult<Bound<'py, PyAny>> {
     crate::codec::decode(py, body, tensors.iter().map(|tensor| tensor.get().inner.clone().into()))
 }
+
+#[cfg(feature = "testing")]
+#[pyfunction]
+pub fn audit(py: Python<'_>) -> PyResult<()> {
+    blocking(py, |wait| tensorferry::testing::audit(&Group::home(wait)?, wait))
+}

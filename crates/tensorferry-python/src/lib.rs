@@ -14,14 +14,14 @@ mod ticket;
 mod _native {
     #[pymodule_export]
     use super::codec::is_leaf;
+    #[cfg(feature = "testing")]
+    #[pymodule_export]
+    use super::functions::{audit, decode_body, halt_at};
     #[pymodule_export]
     use super::functions::{
         capture_ended, capture_started, die_with, dtype_names, empty, finish_sends, from_bytes, run_keeper,
         set_keeper_command, stack, stats, trim,
     };
-    #[cfg(feature = "testing")]
-    #[pymodule_export]
-    use super::functions::{decode_body, halt_at};
     #[pymodule_export]
     use super::libraries::{wrap_array, wrap_capsule, wrap_pointer};
     #[pymodule_export]

@@ -32,7 +32,7 @@ def _adapter_for(cls: type) -> Adapter | None:
 
 
 def adapter_for(obj: object) -> Adapter | None:
-    cls = type(obj)
+    cls: Any = type(obj)
     return _adapter_for(cls) if type(cls).__hash__ is not None else None
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 # Unbound, because a storage that is shared through us answers for itself.
-is_shared_by_torch: Callable[[torch.UntypedStorage], bool] = torch._C.StorageBase.is_shared  # type: ignore[attr-defined]
+is_shared_by_torch: Callable[[torch.UntypedStorage], bool] = torch._C.StorageBase.is_shared
 
 
 def for_native_code() -> tuple[object, list[Callable[[torch.Tensor], bool]], object]:

@@ -64,6 +64,10 @@ impl Group {
             reclaimed = true;
         };
         kill_point("allocated");
+        if warm < len && space.is_host() && self.member.begin(wait).map(|tx| tx.resident() > tx.budget())? {
+            // Free pages that fit nothing must not take the resident size past the budget.
+            self.member.settle(true, wait)?;
+        }
         Ok(Allocation { span: hold.span(wait)?, hold, warm })
     }
 
@@ -91,10 +95,6 @@ impl Group {
     fn grow(&self, space: Space, units: u32, tight: bool, wait: &Wait<'_>) -> Result<Outcome> {
         let gpu = self.gpu_of(space, wait)?;
         let capacity = self.member.begin(wait)?.heap(space).capacity.get() as usize;
-        if space == Space::HOST && capacity as u64 > self.control().budget() {
-            // Free extents that fit nothing must not take the resident size past the budget.
-            self.member.settle(true, wait)?;
-        }
         // Segments grow with the arena, which keeps them few. Only a GPU's cost memory while unused.
         let target = match space {
             _ if tight => 0,

@@ -172,7 +172,7 @@ impl Hold {
         self.group.admit_gpu()?;
         let segment = self.group.control().segment_of(self.id);
         let tx = self.group.member.begin(wait)?;
-        tx.set(&segment.pinned, 1);
+        tx.pin_segment(self.id);
         tx.commit();
         let pin = |owners: &mut FxHashMap<u32, (u32, Mapped)>| {
             if let Some((_, Mapped::Host(pinning @ None, mapping))) = owners.get_mut(&segment.key.get()) {

@@ -41,9 +41,7 @@ pub fn stats(wait: &Wait<'_>) -> Result<Stats> {
         let tx = group.member.begin(wait)?;
         stats.host_bytes_in_use += tx.heap(Space::HOST).used.get();
         stats.queue_bytes += tx.heap(Space::QUEUE).used.get();
-        stats.host_bytes_reserved +=
-            [Space::HOST, Space::QUEUE, Space::FENCE].map(|space| tx.heap(space).capacity.get()).iter().sum::<u64>()
-                - tx.cold_bytes();
+        stats.host_bytes_reserved += tx.resident();
         stats.host_bytes_budget = stats.host_bytes_budget.saturating_add(tx.budget());
         stats.members += processes(&tx).count() as u64;
         for heap in tx.gpu_spaces().map(|space| tx.heap(space)) {

@@ -1,5 +1,7 @@
 //! Queues, and the encoding of what they carry.
 
+#[cfg(feature = "testing")]
+pub(crate) mod fuzz;
 mod incoming;
 mod log;
 mod message;

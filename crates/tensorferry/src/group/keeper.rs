@@ -47,6 +47,7 @@ pub fn set_command(words: impl IntoIterator<Item = OsString>) {
 /// # Safety
 /// The process must have one thread. Its open files are closed.
 pub unsafe fn main() -> ! {
+    crate::testing::arm_keeper();
     // SAFETY: the caller's promise.
     let served = unsafe { os::become_daemon() }.during("detach the keeper").and_then(server::serve);
     if let Err(error) = &served {

@@ -5,6 +5,8 @@
 //! was doing and releases what it held. The keeper exits when the last connection closes.
 
 mod estate;
+#[cfg(feature = "testing")]
+pub(crate) mod fuzz;
 pub mod keeper;
 mod member;
 mod protocol;

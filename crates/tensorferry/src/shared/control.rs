@@ -147,7 +147,7 @@ pub(crate) struct Segment {
     pub space: Word,
     pub units: Word,
     /// Set for good once any member pins it. Its pages are then never discarded.
-    pub pinned: Word,
+    pub(super) pinned: Word,
 }
 
 impl Segment {
@@ -164,6 +164,8 @@ impl Segment {
 pub(crate) struct Heap {
     /// Bytes in blocks.
     pub used: Wide,
+    /// Bytes in the warm parts of free extents.
+    pub warm: Wide,
     /// Bytes in segments.
     pub capacity: Wide,
     /// The GPU, for a GPU's space; zero while the space is unassigned.

@@ -3,7 +3,7 @@
 //! Descriptors live in the control region and not beside the memory, which may be on a GPU.
 //! Lists are last-in, first-out and extents are split from the front, so warm pages go out first.
 
-use super::control::{CLASSES, Descriptor, MAX_DESCRIPTORS};
+use super::control::{CLASSES, Descriptor, MAX_DESCRIPTORS, Word};
 use super::{Control, Id, Kind, NONE, Space, Tx, UNIT};
 
 /// A limit that a change ran into.
@@ -24,7 +24,7 @@ pub(crate) struct Fresh {
 }
 
 /// Eight classes to each power of two.
-fn class_of(units: u32) -> usize {
+pub(super) fn class_of(units: u32) -> usize {
     let shift = units.ilog2().saturating_sub(3);
     (shift * 8 + (units >> shift)) as usize
 }
@@ -33,6 +33,12 @@ impl Control {
     /// The bytes that count against the budget.
     pub fn charged(&self) -> u64 {
         self.heap(Space::HOST).used.get() + self.heap(Space::QUEUE).used.get()
+    }
+
+    /// The bytes of host memory that may be resident.
+    pub fn resident(&self) -> u64 {
+        let heaps = [Space::HOST, Space::QUEUE, Space::FENCE].map(|space| self.heap(space));
+        heaps.iter().map(|heap| heap.used.get() + heap.warm.get()).sum()
     }
 
     /// The spaces that belong to a GPU so far.
@@ -197,6 +203,7 @@ impl Tx<'_> {
         let first = self.heap(self.segment_of(id).space()).free[class_of(extent.units.get())].get();
         self.set(&extent.kind, Kind::Free as u32);
         self.set(&extent.warm, warm);
+        self.count_warm(id, 1);
         self.set(&extent.hot, hot);
         self.chain(id, id, first);
         self.chain(id, NONE, id);
@@ -204,7 +211,33 @@ impl Tx<'_> {
 
     fn unlist(&self, id: Id) {
         let extent = self.descriptor(id);
+        self.count_warm(id, -1);
         self.chain(id, extent.previous.get(), extent.next.get());
+    }
+
+    fn count_warm(&self, id: Id, sign: i64) {
+        let bytes = i64::from(self.descriptor(id).warm.get()) * UNIT as i64;
+        self.add(&self.heap(self.segment_of(id).space()).warm, sign * bytes);
+    }
+
+    /// Changes how much of a listed extent may be resident.
+    pub(super) fn set_warm(&self, id: Id, warm: u32) {
+        self.count_warm(id, -1);
+        self.set(&self.descriptor(id).warm, warm);
+        self.count_warm(id, 1);
+    }
+
+    /// Records that the segment of block `id` is about to be pinned, which makes all of it resident for good.
+    pub fn pin_segment(&self, id: Id) {
+        self.set(&self.segment_of(id).pinned, 1);
+        let outwards = |step: fn(&Descriptor) -> &Word| {
+            std::iter::successors(Some(id), move |id| Some(step(self.descriptor(*id)).get()).filter(|id| *id != NONE))
+        };
+        for id in outwards(|extent| &extent.before).chain(outwards(|extent| &extent.after)) {
+            if self.descriptor(id).is(Kind::Free) {
+                self.set_warm(id, self.descriptor(id).units.get());
+            }
+        }
     }
 
     /// Makes `next` follow `previous` in the free list that the extent `member` belongs in.

@@ -6,7 +6,7 @@
 
 use std::ops::Range;
 
-use super::{Control, Id, Kind, Space, Tx, UNIT};
+use super::{Id, Kind, Space, Tx, UNIT};
 use crate::os;
 
 /// About a millisecond of the kernel's time.
@@ -58,7 +58,7 @@ impl Sweep {
             let page = os::page_size();
             let pages = byte(from).next_multiple_of(page)
                 ..byte(warm).next_multiple_of(page).min(byte(extent.units.get()) / page * page);
-            tx.set(&extent.warm, from);
+            tx.set_warm(id, from);
             tx.set(&extent.hot, extent.hot.get().min(from));
             if !pages.is_empty() {
                 discard(extent.segment.get(), pages);
@@ -71,15 +71,5 @@ impl Sweep {
             tx.retire_segment(id);
         }
         true
-    }
-}
-
-impl Control {
-    /// The bytes of host segments that are known to have no pages. Reliable under the lock.
-    pub fn cold_bytes(&self) -> u64 {
-        let free = self.used_descriptors().filter(|(_, extent)| extent.is(Kind::Free));
-        let cold =
-            free.filter(|(id, _)| self.segment_of(*id).space().is_host() && self.segment_of(*id).pinned.get() == 0);
-        cold.map(|(_, extent)| u64::from(extent.units.get().saturating_sub(extent.warm.get())) * UNIT as u64).sum()
     }
 }

@@ -4,12 +4,10 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::Duration;
 
 use super::MemberId;
-use super::sync::{AtomicU32, sleep_on, spin, wake_all};
+use super::sync::{AtomicU32, TRIES, sleep_on, spin, wake_all};
 use crate::testing::kill_point;
 
 const SLEEPERS: u32 = 1;
-/// Critical sections last well under a microsecond, so this many tries outlast a running owner.
-const TRIES: usize = 100;
 const SPIN: Duration = Duration::from_micros(20);
 
 /// Zero when free; else the owner plus one, shifted left, and the [`SLEEPERS`] bit.

@@ -4,6 +4,8 @@
 //! to the control region is a [`Tx`]: it happens under a lock that names its owner, and is logged
 //! so that the keeper can undo it if that owner dies.
 
+#[cfg(any(test, feature = "testing"))]
+mod audit;
 mod control;
 mod fence;
 mod heap;
