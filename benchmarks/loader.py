@@ -49,14 +49,11 @@ def main():
     for _ in range(1 + arguments.rounds):
         for name, loader in loaders.items():
             rates[name].append(epoch(loader, arguments.device))
-    print(
-        f"{arguments.device}, {arguments.workers} workers: images a second, median (least to most) of {arguments.rounds} epochs"
-    )
+    print(f"{arguments.device}, {arguments.workers} workers, {arguments.rounds} epochs after the first")
+    print("Images a second: median (least to most)")
     medians = {name: statistics.median(rounds[1:]) for name, rounds in rates.items()}
-    for name, rounds in rates.items():
-        print(
-            f"{name:<12}{medians[name]:>9,.0f} ({min(rounds[1:]):,.0f} to {max(rounds[1:]):,.0f}); first epoch {rounds[0]:,.0f}"
-        )
+    for name, (first, *warm) in rates.items():
+        print(f"{name:<12}{medians[name]:>9,.0f} ({min(warm):,.0f} to {max(warm):,.0f}); first epoch {first:,.0f}")
     print(f"{medians['tensorferry'] / medians['PyTorch']:.1f}x")
 
 

@@ -72,9 +72,8 @@ def main():
     control, far = context.Pipe()
     producer = context.Process(target=produce, args=(queues, far, arguments.device, made), daemon=True)
     producer.start()
-    print(
-        f"{arguments.device}, made {made}, maxsize={arguments.maxsize}: µs a message, median (least to most) of {arguments.rounds} rounds"
-    )
+    print(f"{arguments.device}, made {made}, maxsize={arguments.maxsize}, {arguments.rounds} rounds")
+    print("Microseconds a message: median (least to most)")
     for size, count in WORKLOADS[arguments.device]:
         times = {name: [] for name in queues}
         for _ in range(1 + arguments.rounds):

@@ -81,7 +81,7 @@ class Chaos:
         choices = random.Random(self.random.random())
         self.progress[index] = 0
         role, me = (self.produce, index) if index < PRODUCERS else (self.consume, index - PRODUCERS)
-        return fork(lambda: ferry._native.die_with(os.getppid()) or role(me, choices))
+        return fork(lambda: (ferry._native.die_with(os.getppid()), role(me, choices), ferry._native.finish_sends()))
 
     def run(self, kills):
         pids, consumers_killed = [self.start(index) for index in range(PRODUCERS + CONSUMERS)], 0

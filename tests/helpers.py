@@ -1,5 +1,6 @@
 """What the tests share. It imports no array library, so that children start quickly."""
 
+import functools
 import multiprocessing
 import os
 import socket
@@ -19,6 +20,7 @@ FORK = multiprocessing.get_context("fork")
 SPAWN = multiprocessing.get_context("spawn")
 # Far longer than anything takes, yet shorter than a test's own limit.
 PATIENCE = 120
+SIMULATOR = str(Path(__file__).parent.parent / "target/checked/libsimulated_cuda.so")
 
 
 def start(target, *args, context=FORK):
@@ -60,6 +62,26 @@ def run(source, wrapper=(), seconds=PATIENCE, **environment):
     result = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=seconds)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
+
+
+def isolated(**environment):
+    """Runs a test in a new interpreter with `environment`. Its parameters must have a literal `repr`."""
+
+    def decorate(test):
+        @functools.wraps(test)
+        def launch(**parameters):
+            run(
+                f"import {test.__module__} as tests; tests.{test.__name__}.__wrapped__(**{parameters!r})", **environment
+            )
+
+        return launch
+
+    return decorate
+
+
+def simulated(**environment):
+    """As `isolated`, on the simulated driver."""
+    return isolated(TENSORFERRY_CUDA_DRIVER=SIMULATOR, **environment)
 
 
 def small_container():

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import threading
 import warnings
 
 import ml_dtypes
@@ -273,3 +274,19 @@ def test_a_ferry_tensor_arrives_as_one():
     sent = ferry.empty((2, 3), "M8[s]")
     received = through_queue(sent)
     assert isinstance(received, ferry.Tensor) and (received.dtype, received.data_ptr) == (sent.dtype, sent.data_ptr)
+
+
+def test_a_send_keeps_the_storage_that_another_thread_replaces():
+    tensor, sending = torch.ones(10_000_000), [True]
+
+    def replace():
+        while sending:
+            tensor.data = torch.ones(10_000_000)
+
+    thread = threading.Thread(target=replace)
+    thread.start()
+    try:
+        assert all(through_queue(tensor).numpy().all() for _ in range(30))
+    finally:
+        sending.clear()
+        thread.join()

@@ -166,3 +166,32 @@ def test_pinned_batches_survive_forks_and_workers_forked_after_pinning_work():
         for _ in range(3):
             assert torch.equal(torch.cat([batch.cuda(non_blocking=True) for batch in loader]).cpu(), data)
     """)
+
+
+def test_a_process_that_closes_every_descriptor_keeps_its_values():
+    held, (dropped, go) = [through_queue(np.full(10_000, 7.0))], os.pipe()
+
+    def daemonise():
+        os.dup2(dropped, 0)
+        os.closerange(3, 1 << 16)
+        assert os.read(0, 1) and (held[0] == 7).all()
+
+    child = fork(daemonise)
+    held.clear()
+    pass_messages(10_000, count=5000)
+    assert in_use() > 0
+    os.write(go, b"x")
+    assert exit_code(child) == 0
+
+
+def test_a_fork_does_not_keep_a_keeper_thread_from_repairing_the_lock_that_it_needs():
+    run("""
+        import numpy as np, signal
+        ferry._native.set_keeper_command([])
+        held = through_queue(np.ones(10_000))
+        owner = fork(lambda: (ferry._native.halt_at(1, True), ferry.empty(10_000, "uint8")))
+        os.waitpid(owner, os.WUNTRACED)
+        with subprocess.Popen(["sh", "-c", f"sleep 0.3; kill -9 {owner}"]):
+            assert exit_code(fork(lambda: held.all() or 1 / 0)) == 0
+        assert exit_code(owner) == -signal.SIGKILL
+    """)

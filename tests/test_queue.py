@@ -225,3 +225,29 @@ def test_a_shared_tensor_of_another_group_is_aliased_and_outlives_its_sender():
         mine[:] = 2
     """)
     assert (q.get_nowait() == 2).all()
+
+
+def test_any_number_of_messages_can_refer_to_another_group():
+    q = ferry.Queue()
+    run(f"""
+        import pickle
+        mine, theirs = ferry.empty(1, "int8"), pickle.loads({pickle.dumps(q)!r})
+        for _ in range(5000):
+            theirs.put(mine)
+    """)
+    assert len({tensor.data_ptr for tensor in [q.get_nowait() for _ in range(5000)]}) == 1
+
+
+def test_a_message_stays_queued_when_its_receiver_has_no_descriptor_for_it():
+    run("""
+        import pytest, resource
+        q, limits = ferry.Queue(), resource.getrlimit(resource.RLIMIT_NOFILE)
+        near, far = os.pipe()
+        q.put(ferry._native.Handle(far))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
+        with pytest.raises(OSError, match="open files"):
+            q.get()
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+        handle = q.get_nowait()
+        assert os.write(handle.fileno(), b"x") and os.read(near, 1) == b"x"
+    """)

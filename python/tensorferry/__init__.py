@@ -5,7 +5,8 @@ Importing this package imports no array library and does not load the CUDA drive
 
 from typing import TYPE_CHECKING, Any
 
-from . import _captures, _keeper, _tickets
+from . import _captures, _helpers, _native, _tickets, cuda
+from ._asarray import asarray
 from ._errors import CudaError, DeviceUnavailable, HandleExpired, KeeperLost, MessageLost
 from ._native import Queue, Tensor, stats, trim
 from ._share import share
@@ -23,13 +24,15 @@ __all__ = [
     "MessageLost",
     "Queue",
     "Tensor",
+    "asarray",
+    "cuda",
     "empty",
     "share",
     "stats",
     "trim",
 ]
 
-_keeper.set_command()
+_native.set_keeper_command(_helpers.command("native.run_keeper()"))
 _captures.track()
 _tickets.alias_through_multiprocessing()
 

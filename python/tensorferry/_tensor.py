@@ -1,6 +1,7 @@
 """Making and pickling a `Tensor`."""
 
 import operator
+import sys
 from collections.abc import Iterable
 from typing import Any, SupportsIndex
 
@@ -47,3 +48,9 @@ def reduce_by_value(tensor: Tensor) -> tuple[Any, ...]:
     if tensor._numpy_dtype is not None:
         return reduce_dtype(tensor)
     return _from_bytes, (*tensor.to("cpu")._to_bytes(), tensor.device)
+
+
+def is_called_by_torch() -> bool:
+    """Whether `__dlpack__`'s caller is PyTorch, which ignores the read-only flag and aborts on negative strides."""
+    caller = sys._getframe().f_back
+    return caller is not None and str(caller.f_globals.get("__name__")).partition(".")[0] == "torch"

@@ -90,12 +90,22 @@ pub fn device_of(device: Device) -> DLDevice {
     }
 }
 
-/// Describes `tensor` for a consumer, who must call the deleter. That needs no GIL.
+/// Describes `tensor` for a consumer, who must call the deleter. Any thread may.
 #[inline]
 pub fn export<M: Managed>(tensor: Tensor, copied: bool) -> PyResult<*mut M> {
     unsafe extern "C" fn delete<M>(managed: *mut M) {
         // SAFETY: the pointer came from `export`, and DLPack lets it be deleted once.
-        drop(unsafe { Box::from_raw(managed.cast::<Export<M>>()) });
+        let export = unsafe { Box::from_raw(managed.cast::<Export<M>>()) };
+        // SAFETY: neither function needs the GIL.
+        if export.tensor.has_foreign_owner() && unsafe { ffi::Py_IsInitialized() } != 0 {
+            // The consumer may have released the GIL inside a call of ours, where PyO3 believes that it is held.
+            // SAFETY: the two calls are paired.
+            unsafe {
+                let state = ffi::PyGILState_Ensure();
+                Python::try_attach(|_| drop(export));
+                ffi::PyGILState_Release(state);
+            }
+        }
     }
 
     let layout = tensor.layout();
@@ -204,13 +214,11 @@ pub unsafe fn read(
     if !(0..=MAX_RANK).contains(&ndim) {
         return Err(bad("ndim", &ndim));
     }
-    // SAFETY: a pointer that is not null has `ndim` elements.
-    let dims = |values: *mut i64| {
-        if ndim == 0 {
-            Some(&[][..])
-        } else {
-            (!values.is_null()).then(|| unsafe { std::slice::from_raw_parts(values, ndim as usize) })
-        }
+    let dims = |values: *mut i64| match ndim {
+        0 => Some(&[][..]),
+        _ if values.is_null() => None,
+        // SAFETY: a pointer that is not null has `ndim` elements.
+        _ => Some(unsafe { std::slice::from_raw_parts(values, ndim as usize) }),
     };
     let sizes = dims(shape).ok_or_else(|| bad("shape", &shape))?;
     let sizes: SmallVec<[usize; 4]> =
@@ -224,6 +232,9 @@ pub unsafe fn read(
         }
     }
     .or_raise(py)?;
+    if (data as u64).checked_add(byte_offset).is_none() {
+        return Err(bad("byte_offset", &byte_offset));
+    }
     if data.is_null() && layout.nbytes() > 0 {
         return Err(bad("data", &data));
     }

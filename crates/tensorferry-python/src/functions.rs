@@ -22,7 +22,7 @@ pub enum ElementType {
 }
 
 impl ElementType {
-    fn resolve(self) -> PyResult<DType> {
+    pub fn resolve(self) -> PyResult<DType> {
         match self {
             Self::Name(name) => DType::from_name(&name)
                 .ok_or_else(|| PyTypeError::new_err(format!("tensorferry has no dtype {name:?}"))),
@@ -63,9 +63,13 @@ pub fn stack<'py>(
 ) -> PyResult<Option<Bound<'py, PyAny>>> {
     let torch = Torch::import(py)?;
     let mut tensors: Vec<tensorferry::Tensor> = Vec::with_capacity(samples.len());
+    let mut storages = Vec::new();
     for sample in &samples {
         let tensor = if torch.is_tensor(sample) {
-            torch.read(sample, false)?
+            torch.read(sample, false)?.map(|(tensor, storage)| {
+                storages.push(storage);
+                tensor
+            })
         } else if numpy::is_array(sample)? {
             // SAFETY: it is an array, and `samples` keeps it alive.
             unsafe { numpy::borrow(sample) }?.map(|(tensor, _)| tensor)
@@ -110,21 +114,6 @@ pub fn trim(py: Python<'_>) -> PyResult<()> {
 }
 
 #[pyfunction]
-pub fn finish_sends(py: Python<'_>) -> PyResult<()> {
-    blocking(py, tensorferry::finish_sends)
-}
-
-#[pyfunction]
-pub fn capture_started() {
-    tensorferry::capture_started();
-}
-
-#[pyfunction]
-pub fn capture_ended() {
-    tensorferry::capture_ended();
-}
-
-#[pyfunction]
 pub fn die_with(pid: u32) -> PyResult<()> {
     Ok(tensorferry::die_with(pid)?)
 }
@@ -150,7 +139,7 @@ pub fn halt_at(nth: u64, stop: bool) {
 #[cfg(feature = "testing")]
 #[pyfunction]
 pub fn decode_body<'py>(py: Python<'py>, body: &[u8], tensors: Vec<Bound<'py, Tensor>>) -> PyResult<Bound<'py, PyAny>> {
-    crate::codec::decode(py, body, tensors.iter().map(|tensor| tensor.get().inner.clone().into()))
+    crate::codec::decode(py, body, tensors.iter().map(|tensor| tensor.get().inner.clone().into()), None)
 }
 
 #[cfg(feature = "testing")]

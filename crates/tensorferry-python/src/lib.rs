@@ -1,6 +1,8 @@
 //! `tensorferry._native`: object trees, array libraries and the GIL, over the core crate.
 
+mod buffer;
 mod codec;
+mod cuda;
 mod dlpack;
 mod errors;
 mod functions;
@@ -14,16 +16,19 @@ mod ticket;
 mod _native {
     #[pymodule_export]
     use super::codec::is_leaf;
+    #[pymodule_export]
+    use super::cuda::{
+        active_contexts, bound_device, capture_ended, capture_started, device_count, finish_sends, is_initialised,
+    };
     #[cfg(feature = "testing")]
     #[pymodule_export]
     use super::functions::{audit, decode_body, halt_at};
     #[pymodule_export]
     use super::functions::{
-        capture_ended, capture_started, die_with, dtype_names, empty, finish_sends, from_bytes, run_keeper,
-        set_keeper_command, stack, stats, trim,
+        die_with, dtype_names, empty, from_bytes, run_keeper, set_keeper_command, stack, stats, trim,
     };
     #[pymodule_export]
-    use super::libraries::{wrap_array, wrap_capsule, wrap_pointer};
+    use super::libraries::{wrap_array, wrap_buffer, wrap_capsule, wrap_pointer};
     #[pymodule_export]
     use super::queue::Queue;
     #[pymodule_export]

@@ -6,11 +6,12 @@ use std::time::Duration;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::{PyCFunction, PyGenericAlias, PyType};
-use tensorferry::{Device, Error, Item, Message, Receipt, Sending};
+use tensorferry::{Device, Error, Group, Item, Message, Receipt, Sending};
 
 use crate::codec;
 use crate::errors::{raise, to_python};
 use crate::runtime::{blocking, hook, within};
+use crate::tensor::parse_device;
 
 /// A queue for any number of producers and consumers, with the methods of `multiprocessing.Queue`.
 ///
@@ -32,9 +33,9 @@ impl Queue {
     }
 
     #[inline]
-    fn receive(&self, py: Python<'_>, timeout: Option<Duration>) -> PyResult<Message> {
+    fn receive(&self, py: Python<'_>, timeout: Option<Duration>, device: Option<Device>) -> PyResult<Message> {
         let queue = self.open()?;
-        within(py, timeout, |wait| queue.get(wait)).map_err(|error| match error {
+        within(py, timeout, |wait| queue.get_on(device.unwrap_or(Device::Cpu), wait)).map_err(|error| match error {
             Error::Timeout => raise(hook!(py, "queue", "Empty").and_then(|class| class.call0())),
             Error::Undeliverable { receipt, .. } => raise(undeliverable(py, error.to_string(), queue, receipt)),
             error => to_python(py, error),
@@ -94,24 +95,34 @@ impl Queue {
 
     /// Takes the next message, waiting for one. Raises `queue.Empty` if none comes in time.
     ///
-    /// Its CUDA tensors are ready on every stream.
-    #[pyo3(signature = (block = Truthy(true), timeout = None), text_signature = "($self, block=True, timeout=None)")]
-    fn get<'py>(&self, py: Python<'py>, block: Truthy, timeout: Option<f64>) -> PyResult<Bound<'py, PyAny>> {
-        let Message { body, items } = self.receive(py, limit(block.0, timeout)?)?;
-        codec::decode(py, &body, items.into_iter())
+    /// Its CUDA tensors are ready on every stream. They arrive on the GPU that they were sent from,
+    /// whatever its index here, unless `device` names where all tensors should be. NumPy arrays stay on the host.
+    #[pyo3(signature = (block = Truthy(true), timeout = None, device = None), text_signature = "($self, block=True, timeout=None, device=None)")]
+    fn get<'py>(
+        &self,
+        py: Python<'py>,
+        block: Truthy,
+        timeout: Option<f64>,
+        device: Option<&Bound<'py, PyAny>>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let device = device.map(parse_device).transpose()?;
+        let Message { body, items } = self.receive(py, limit(block.0, timeout)?, device)?;
+        let Some(device) = device else { return codec::decode(py, &body, items.into_iter(), None) };
+        let deliver = |tensor: tensorferry::Tensor| {
+            blocking(py, |wait| tensor.deliver(device, &Group::home(&wait.unlimited())?, &wait.unlimited()))
+        };
+        codec::decode(py, &body, items.into_iter(), Some(&deliver))
     }
 
     /// As `get`, and pins the message's host memory where the driver allows it.
     fn _get_pinned<'py>(&self, py: Python<'py>, timeout: f64, gpu: u32) -> PyResult<Bound<'py, PyAny>> {
-        let Message { body, items } = self.receive(py, limit(true, Some(timeout))?)?;
+        let Message { body, items } = self.receive(py, limit(true, Some(timeout))?, None)?;
         for item in &items {
-            if let Item::Tensor(tensor) = item
-                && let Err(error @ Error::Interrupted(_)) = within(py, None, |wait| tensor.pin(gpu, wait))
-            {
-                return Err(to_python(py, error));
+            if let Item::Tensor(tensor) = item {
+                let _ = within(py, None, |wait| tensor.pin(gpu, &wait.unlimited()));
             }
         }
-        codec::decode(py, &body, items.into_iter())
+        codec::decode(py, &body, items.into_iter(), None)
     }
 
     /// `put(obj, block=False)`.
@@ -121,7 +132,7 @@ impl Queue {
 
     /// `get(block=False)`.
     fn get_nowait<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
-        self.get(py, Truthy(false), None)
+        self.get(py, Truthy(false), None, None)
     }
 
     /// The number of messages waiting.

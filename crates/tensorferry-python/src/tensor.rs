@@ -1,17 +1,17 @@
 //! `tensorferry.Tensor`.
 
-use dlpark::ffi::{DLManagedTensor, DLManagedTensorVersioned};
-use pyo3::exceptions::{PyBufferError, PyTypeError};
+use dlpark::ffi::{DLDeviceType, DLManagedTensor, DLManagedTensorVersioned};
+use pyo3::exceptions::{PyBufferError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
-use tensorferry::{Device, Group, Stream};
+use tensorferry::{Device, Group, Wait, cuda::Stream};
 
-use crate::dlpack;
 use crate::errors::OrRaise;
 use crate::functions::ElementType;
 use crate::libraries::numpy;
 use crate::libraries::torch::Torch;
 use crate::runtime::{blocking, hook};
+use crate::{buffer, dlpack};
 
 /// Memory with a dtype, a shape, strides and a device. It computes nothing: view it with
 /// `numpy()`, `torch()` or any library's `from_dlpack`, none of which copies.
@@ -48,11 +48,42 @@ impl Tensor {
         Ok(self.inner.clone().on_stream(unsafe { Stream::from_raw(stream) }))
     }
 
+    /// Called before another library gets the memory: its arrays must then stay shared through `multiprocessing`.
+    #[inline]
+    pub fn prepare_export(&self, py: Python<'_>) -> PyResult<()> {
+        if self.inner.is_shared() {
+            hook!(py, "tensorferry._libraries", "alias_through_multiprocessing")?.call0()?;
+        }
+        Ok(())
+    }
+
+    /// The core's tensor, or a copy on `device`, for a consumer that uses it on `stream` or else on the current one.
+    fn export(&self, py: Python<'_>, copy_on: Option<Device>, stream: Option<Stream>) -> PyResult<tensorferry::Tensor> {
+        if let Some(device) = copy_on {
+            return self.copy_to(py, device);
+        }
+        let tensor = self.on_current_stream(py)?;
+        blocking(py, |wait| tensor.order_before(stream.unwrap_or(tensor.stream()), wait))?;
+        self.prepare_export(py)?;
+        Ok(tensor)
+    }
+
     /// Another tensor with this one's dtype.
     fn like(&self, py: Python<'_>, inner: tensorferry::Tensor) -> Self {
         Self {
             numpy_dtype: self.numpy_dtype.as_ref().map(|dtype| dtype.clone_ref(py)),
             ..inner.on_stream(Stream::default()).into()
+        }
+    }
+
+    fn obstacle_for_torch(&self) -> Option<&'static str> {
+        let (layout, item) = (self.inner.layout(), self.inner.layout().dtype().size().max(1));
+        let is_regular = self.data_ptr().is_multiple_of(item)
+            && layout.strides().iter().all(|stride| *stride >= 0 && stride % item as isize == 0);
+        if self.inner.is_read_only() {
+            Some("it is read-only")
+        } else {
+            (!is_regular).then_some("its strides are negative or it is unaligned")
         }
     }
 
@@ -118,21 +149,21 @@ impl Tensor {
     }
 
     /// A torch tensor over the same memory. PyTorch has neither read-only memory nor negative
-    /// strides, so for those it is a copy.
-    fn torch<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+    /// strides, so for those it is a copy, or an error if `copy` is false.
+    #[pyo3(signature = (copy = None))]
+    fn torch<'py>(&self, py: Python<'py>, copy: Option<bool>) -> PyResult<Bound<'py, PyAny>> {
         let layout = self.inner.layout();
         if layout.dtype().name().is_none() {
             return Err(PyTypeError::new_err(format!("PyTorch has no dtype {}", self.dtype(py))));
         }
-        let item = layout.dtype().size();
-        let is_regular = self.data_ptr().is_multiple_of(item)
-            && layout.strides().iter().all(|stride| *stride >= 0 && stride % item as isize == 0);
-        let tensor = if is_regular && !self.inner.is_read_only() {
-            self.inner.clone()
-        } else {
-            self.copy_to(py, self.inner.device())?
-        };
-        Torch::import(py)?.build(py, tensor)
+        let must_copy = self.obstacle_for_torch().filter(|_| copy != Some(true));
+        if let (Some(why), Some(false)) = (must_copy, copy) {
+            return Err(PyValueError::new_err(format!(
+                "PyTorch needs a copy of this tensor, as {why}, but copy=False"
+            )));
+        }
+        let copy_on = (must_copy.is_some() || copy == Some(true)).then(|| self.inner.device());
+        Torch::import(py)?.build(py, self.export(py, copy_on, None)?)
     }
 
     /// This tensor if it is on `device`, or else a copy there.
@@ -143,6 +174,48 @@ impl Tensor {
         } else {
             Bound::new(py, tensor.like(py, tensor.copy_to(py, device)?))
         }
+    }
+
+    /// The same memory on `device` if that can reach it, or else a copy, as `copy` allows.
+    fn _place(&self, py: Python<'_>, device: &Bound<'_, PyAny>, copy: Option<bool>) -> PyResult<Self> {
+        let (source, device) = (self.on_current_stream(py)?, parse_device(device)?);
+        let alias = |wait: &Wait<'_>| source.alias_on(device, wait)?.map(|alias| alias.mark_ready(wait)).transpose();
+        let placed = match if copy == Some(true) { None } else { blocking(py, alias)? } {
+            Some(alias) => alias,
+            None if copy == Some(false) => {
+                return Err(PyValueError::new_err(format!(
+                    "{device} cannot reach this memory on {}, and copy=False",
+                    source.device()
+                )));
+            }
+            None => self.copy_to(py, device)?,
+        };
+        Ok(self.like(py, placed))
+    }
+
+    /// Checks that it is GPU memory, and that its GPU exists. With `trust_pointer`, it is on the one that the pointer names.
+    fn _located(&self, py: Python<'_>, trust_pointer: bool) -> PyResult<Self> {
+        let locate = |wait: &Wait<'_>| {
+            let device = self.inner.locate(wait)?.filter(|_| trust_pointer).unwrap_or(self.inner.device());
+            self.inner.clone().assume_on(device, wait)
+        };
+        Ok(Self { inner: blocking(py, locate)?, has_stream: self.has_stream, ..self.like(py, self.inner.clone()) })
+    }
+
+    fn _synchronise(&self, py: Python<'_>) -> PyResult<()> {
+        let tensor = self.on_current_stream(py)?;
+        blocking(py, |wait| tensor.synchronise(wait))
+    }
+
+    /// Makes it ready on the current stream.
+    fn _order(&self, py: Python<'_>) -> PyResult<()> {
+        self.export(py, None, None).map(drop)
+    }
+
+    /// Whether it must not be written.
+    #[getter]
+    fn readonly(&self) -> bool {
+        self.inner.is_read_only()
     }
 
     /// A tensor with these contents that is shared on purpose. It has the same memory if that is in the arena already.
@@ -183,6 +256,20 @@ impl Tensor {
         hook!(this.py(), "tensorferry._libraries.numpy", "convert")?.call1((Self::numpy(this)?, dtype, copy))
     }
 
+    #[getter]
+    fn __cuda_array_interface__<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
+        hook!(this.py(), "tensorferry._interface", "describe")?.call1((this,))
+    }
+
+    unsafe fn __getbuffer__(
+        this: Bound<'_, Self>,
+        buffer: *mut pyo3::ffi::Py_buffer,
+        flags: std::ffi::c_int,
+    ) -> PyResult<()> {
+        // SAFETY: the interpreter passes a buffer to fill in.
+        unsafe { buffer::export(this, buffer, flags) }
+    }
+
     fn __dlpack_device__(&self) -> (u32, i32) {
         let device = dlpack::device_of(self.inner.device());
         (device.device_type.0, device.device_id)
@@ -197,15 +284,40 @@ impl Tensor {
         dl_device: Option<(u32, i32)>,
         copy: Option<bool>,
     ) -> PyResult<Bound<'py, PyAny>> {
-        let _ = stream;
-        if dl_device.is_some_and(|device| device != self.__dlpack_device__()) {
-            return Err(PyBufferError::new_err(format!("this tensor is on {}; call .to() first", self.inner.device())));
+        let device = match dl_device.map(|(kind, index)| (DLDeviceType(kind), u32::try_from(index))) {
+            None => self.inner.device(),
+            Some((DLDeviceType::CPU, _)) => Device::Cpu,
+            Some((DLDeviceType::CUDA, Ok(index))) => Device::Cuda(index),
+            Some(_) => {
+                return Err(PyBufferError::new_err(format!(
+                    "dl_device must be a CPU or a CUDA GPU, not {dl_device:?}"
+                )));
+            }
+        };
+        let is_versioned = max_version.is_some_and(|(major, _)| major >= 1);
+        let obstacle = match self.obstacle_for_torch() {
+            _ if device != self.inner.device() => Some("it is on another device"),
+            Some(why) if hook!(py, "tensorferry._tensor", "is_called_by_torch")?.call0()?.is_truthy()? => Some(why),
+            _ => (self.inner.is_read_only() && !is_versioned)
+                .then_some("it is read-only, which a legacy capsule cannot say"),
+        };
+        if let (Some(why), Some(false)) = (obstacle, copy) {
+            return Err(PyBufferError::new_err(format!(
+                "exporting this tensor needs a copy, as {why}, but copy=False"
+            )));
         }
-        let copied = copy == Some(true);
-        let tensor = if copied { self.copy_to(py, self.inner.device())? } else { self.inner.clone() };
+        let copied = obstacle.is_some() || copy == Some(true);
+        let stream = match stream {
+            // The consumer asks for no ordering.
+            Some(-1) => None,
+            Some(..-1) => return Err(PyValueError::new_err(format!("stream cannot be {stream:?}"))),
+            // SAFETY: DLPack has the consumer pass a valid stream; with none, the legacy default one is meant.
+            stream => Some(unsafe { Stream::from_raw(stream.unwrap_or(0) as usize) }),
+        };
+        let tensor = self.export(py, copied.then_some(device), stream)?;
         // SAFETY: each export is new.
         unsafe {
-            if max_version.is_some_and(|(major, _)| major >= 1) {
+            if is_versioned {
                 dlpack::into_capsule(py, dlpack::export::<DLManagedTensorVersioned>(tensor, copied)?)
             } else {
                 dlpack::into_capsule(py, dlpack::export::<DLManagedTensor>(tensor, copied)?)

@@ -23,7 +23,7 @@ pub enum Error {
     Invalid(String),
     /// The call needs the group's keeper, and this process has lost it.
     #[error(
-        "this process has lost the keeper of its tensorferry group, most likely because the keeper was killed; \
+        "this process has lost the keeper of its tensorferry group, which was killed or could not be reached at a fork; \
          tensors already held stay valid, and a new queue starts a new group"
     )]
     KeeperLost,

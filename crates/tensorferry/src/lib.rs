@@ -10,7 +10,7 @@
 
 mod arena;
 mod channel;
-mod cuda;
+pub mod cuda;
 mod error;
 mod group;
 mod os;
@@ -20,9 +20,8 @@ mod tensor;
 pub mod testing;
 mod wait;
 
-pub use arena::{Bearer, Group, Stats, finish_sends, stats, trim};
+pub use arena::{Bearer, Group, Stats, finish_sends, pool, stats, trim};
 pub use channel::{Body, Item, Message, Queue, Sending, Ticket};
-pub use cuda::{Stream, capture_ended, capture_started};
 pub use error::{Error, Receipt, Result};
 pub use group::keeper;
 pub use os::{Handle, adopt_handle, die_with, duplicate_handle, raw_handle};

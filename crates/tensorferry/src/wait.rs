@@ -40,6 +40,7 @@ pub struct Wait<'a> {
     timeout: Option<Duration>,
     started: OnceCell<Instant>,
     runtime: &'a dyn Runtime,
+    interruptible: bool,
 }
 
 impl Wait<'static> {
@@ -57,7 +58,7 @@ impl Wait<'static> {
 impl<'a> Wait<'a> {
     /// A wait that cooperates with `runtime`.
     pub fn new(timeout: Option<Duration>, runtime: &'a dyn Runtime) -> Self {
-        Self { timeout, started: OnceCell::new(), runtime }
+        Self { timeout, started: OnceCell::new(), runtime, interruptible: true }
     }
 
     /// Runs long work. The caller must hold no lock.
@@ -67,9 +68,9 @@ impl<'a> Wait<'a> {
         result.expect("the runtime runs the work it is given")
     }
 
-    /// The wait for opening a message that has been taken: a timeout there would lose it.
-    pub(crate) fn unlimited(&self) -> Self {
-        Self::new(None, self.runtime)
+    /// The wait for work on a message that has been taken, which a timeout or an interrupt would lose.
+    pub fn unlimited(&self) -> Self {
+        Self { interruptible: false, ..Self::new(None, self.runtime) }
     }
 
     pub(crate) fn is_immediate(&self) -> bool {
@@ -87,7 +88,9 @@ impl<'a> Wait<'a> {
     }
 
     fn slice_at_least(&self, floor: Duration) -> Result<Duration> {
-        self.runtime.check_interrupt()?;
+        if self.interruptible {
+            self.runtime.check_interrupt()?;
+        }
         let Some(timeout) = self.timeout else { return Ok(SLICE) };
         let left = timeout.saturating_sub(self.started.get_or_init(Instant::now).elapsed()).max(floor);
         if left.is_zero() { Err(Error::Timeout) } else { Ok(left.min(SLICE)) }

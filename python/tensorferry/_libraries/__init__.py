@@ -2,7 +2,10 @@
 
 import functools
 import importlib
+import sys
 from typing import Any, Protocol, cast
+
+from .._native import Tensor
 
 _ADAPTERS = {"numpy": "numpy", "torch": "torch", "cupy": "cupy", "jax": "jax", "jaxlib": "jax", "tensorferry": "ferry"}
 
@@ -13,6 +16,9 @@ class Adapter(Protocol):
 
     SENT: tuple[type, ...]
     """The classes that `reduce` takes."""
+
+    def wrap(self, array: Any, copy: bool | None) -> Tensor:
+        """The array's memory, or a copy if its values are not its bytes and `copy` allows one."""
 
     def reduce(self, obj: Any) -> Any:
         """As `Pickler.reducer_override`, for an object that is not a leaf itself."""
@@ -39,3 +45,13 @@ def adapter_for(obj: object) -> Adapter | None:
 def is_array(obj: object) -> bool:
     adapter = adapter_for(obj)
     return adapter is not None and isinstance(obj, adapter.ARRAY)
+
+
+_NOT_YET_ALIASED = {"numpy": "numpy", "torch": "torch_memory"}
+
+
+def alias_through_multiprocessing() -> None:
+    """Keeps the imported libraries' shared arrays shared as `Process` arguments, and through pipes and pools."""
+    for library in _NOT_YET_ALIASED.keys() & sys.modules.keys():
+        if sys.modules[library] is not None and (name := _NOT_YET_ALIASED.pop(library, None)):
+            importlib.import_module(f"{__name__}.{name}").register_reducers()

@@ -11,13 +11,16 @@ ARRAY = cupy.ndarray
 SENT = (cupy.ndarray,)
 
 
-def _wrap(array: Any) -> Tensor:
-    gpu = array.device.id
-    stream = cupy.cuda.get_current_stream(gpu).ptr
-    return _native.wrap_pointer(array.data, array.data.ptr, array.shape, array.strides, array.itemsize, gpu, stream)
+def wrap(array: Any, copy: bool | None = None) -> Tensor:
+    gpu, is_named = array.device.id, array.dtype.isnative and array.dtype.name in _native.dtype_names()
+    dtype, stream = array.dtype.name if is_named else array.itemsize, cupy.cuda.get_current_stream(gpu).ptr
+    tensor = _native.wrap_pointer(array, (array.data.ptr, False), array.shape, array.strides, dtype, gpu, stream)
+    return tensor if is_named else tensor._with_dtype(array.dtype)
 
 
 def _view(tensor: Tensor, dtype: Any, cls: type, state: dict[str, Any] | None) -> Any:
+    if tensor.device == "cpu":
+        return tensor._with_dtype(dtype).numpy()
     reaches = [(size - 1) * stride for size, stride in zip(tensor.shape, tensor.strides, strict=True) if tensor.nbytes]
     before = -sum(reach for reach in reaches if reach < 0)
     size = sum(map(abs, reaches)) + dtype.itemsize
@@ -35,10 +38,8 @@ def _description(array: Any) -> tuple[Any, ...]:
 
 
 def reduce(array: Any) -> Any:
-    return _view, (_wrap(array), *_description(array))
+    return _view, (wrap(array), *_description(array))
 
 
 def share(arrays: list[Any]) -> list[Any]:
-    return [
-        array if _wrap(array).is_shared() else _view(_wrap(array)._share(), *_description(array)) for array in arrays
-    ]
+    return [array if wrap(array).is_shared() else _view(wrap(array)._share(), *_description(array)) for array in arrays]

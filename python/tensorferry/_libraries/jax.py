@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from .. import _gpu, _native, _tensor
+from .. import _asarray, _native
 from .._native import Tensor
 from . import numpy
 
@@ -21,32 +21,35 @@ def _device(array: Any) -> Any:
     return device if device.platform == "cpu" or "cuda" in device.client.platform_version else None
 
 
-def _wrap(array: Any, gpu: int) -> Tensor:
-    # DLPack's name for the legacy default stream is 1.
-    return _native.wrap_capsule(array.__dlpack__(stream=_gpu.current_stream(gpu) or 1))
+def wrap(array: Any, copy: bool | None = None) -> Tensor:
+    device = _device(array)
+    if device is None:
+        raise TypeError("can only wrap a JAX array of plain values on one CPU or CUDA GPU")
+    with jax.enable_x64(True):
+        return _asarray.from_dlpack(array)
 
 
 def _parts(array: Any, device: Any) -> tuple[Any, ...]:
-    """The array's contents, and a tensor that is on its GPU if the contents are not."""
-    if device.platform == "cpu":
-        return np.asarray(array), None
-    gpu = device.local_hardware_id
+    """The array's contents and, if those are a NumPy array, an empty tensor on the array's device."""
     if array.dtype.name not in _native.dtype_names():
-        return np.asarray(array), _tensor.empty(0, "uint8", gpu)
-    if (tensor := _wrap(array, gpu)).is_shared():
+        return np.asarray(array), _native.from_bytes(b"", [0], "uint8").to(device)
+    if device.platform == "cpu":
+        return numpy.wrap(np.asarray(array)), None
+    if (tensor := wrap(array)).is_shared():
         return tensor, None
     # A later call may donate the array's buffer, and overwrite it on a stream that does not wait for ours.
     with jax.enable_x64(True):
-        return _wrap(jax.numpy.copy(array), gpu), None
+        return wrap(jax.numpy.copy(array)), None
 
 
 def _rebuild(contents: Any, beside: Tensor | None, committed: bool) -> Any:
+    place = contents if beside is None else beside
     with jax.enable_x64(True):
-        if isinstance(contents, Tensor):
+        if beside is None and place.device != "cpu":
             return jax.dlpack.from_dlpack(contents)
-        device = jax.local_devices(backend="cpu")[0] if beside is None else _gpu_of(beside)
+        device = jax.local_devices(backend="cpu")[0] if place.device == "cpu" else _gpu_of(place)
         with jax.default_device(device):
-            return jax.device_put(contents, device if committed else None)
+            return jax.device_put(contents.numpy() if beside is None else contents, device if committed else None)
 
 
 def _weaken(array: Any) -> Any:

@@ -1,6 +1,5 @@
 """NumPy arrays whose dtype or class the native code does not take."""
 
-import functools
 from multiprocessing import reduction
 from typing import Any
 
@@ -9,23 +8,25 @@ from numpy.typing import NDArray
 
 from .. import _native
 from .._native import Tensor
+from . import alias_through_multiprocessing
 
 ARRAY = np.ndarray
 SENT = (np.ndarray,)
 
 
-def _view(tensor: Tensor) -> NDArray[Any]:
-    return tensor.numpy()
+def wrap(array: NDArray[Any], copy: bool | None = None) -> Tensor:
+    if isinstance(array, np.ma.MaskedArray) and np.ma.is_masked(array):
+        raise ValueError("cannot wrap an array that has a mask; call filled() first")
+    return _native.wrap_array(np.asarray(array))
 
 
-def _is_raw(array: NDArray[Any]) -> bool:
-    """Whether its bytes and its dtype are all there is to it."""
-    return type(array) is np.ndarray and not array.dtype.hasobject and array.itemsize > 0
+def _from_bytes(raw: NDArray[np.uint8], dtype: np.dtype[Any]) -> NDArray[Any]:
+    return raw.view(dtype)[..., 0]
 
 
 def reduce(array: NDArray[Any]) -> Any:
-    if _is_raw(array):
-        return _view, (_native.wrap_array(array),)
+    if type(array) is np.ndarray and not array.dtype.hasobject and array.itemsize > 0:
+        return _from_bytes, (array[..., None].view(np.uint8), array.dtype)
     if is_shared(array):
         return _restore, (array.view(np.ndarray), type(array), getattr(array, "__dict__", None))
     return NotImplemented
@@ -58,10 +59,12 @@ def share(arrays: list[NDArray[Any]]) -> list[NDArray[Any]]:
     return [_share(array) for array in arrays]
 
 
-@functools.cache
-def alias_through_multiprocessing() -> None:
-    """Keeps a shared array shared when it is a `Process` argument, or goes through a pipe or a pool."""
-    reduction.register(np.ndarray, lambda array: reduce(array) if is_shared(array) else array.__reduce__())
+def _view(tensor: Tensor) -> NDArray[Any]:
+    return tensor.numpy()
+
+
+def register_reducers() -> None:
+    reduction.register(np.ndarray, lambda array: (_view, (wrap(array),)) if is_shared(array) else array.__reduce__())
 
 
 def dtype_named(name: str) -> np.dtype[Any]:

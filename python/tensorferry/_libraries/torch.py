@@ -18,6 +18,14 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _SPARSE = {torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc}
 
 
+def wrap(tensor: torch.Tensor, copy: bool | None) -> Tensor:
+    if not torch_memory.is_dense(tensor) or str(tensor.dtype).removeprefix("torch.") not in _native.dtype_names():
+        raise TypeError(f"cannot wrap a {torch_memory.describe(tensor)}")
+    if copy is False and (tensor.is_conj() or tensor.is_neg()):
+        raise ValueError("a conjugate or negative view must be copied to be wrapped, but copy=False")
+    return _native.wrap_array(tensor.detach().as_subclass(torch.Tensor).resolve_conj().resolve_neg())
+
+
 def reduce(obj: torch.Tensor | torch.UntypedStorage | torch.TypedStorage) -> Any:
     if isinstance(obj, torch.TypedStorage):
         return torch_seams.typed, (torch_seams.untyped(obj), obj.dtype)

@@ -2,7 +2,6 @@
 
 import collections
 import copy
-import functools
 import gc
 import warnings
 import weakref
@@ -14,7 +13,7 @@ import torch
 
 from .. import _native
 from .._native import Tensor
-from . import torch_seams
+from . import alias_through_multiprocessing, torch_seams
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
@@ -44,7 +43,7 @@ def mark_shared(storage: torch.UntypedStorage) -> None:
     """Has PyTorch treat a storage in our shared memory as shared already."""
     itself = weakref.ref(storage)
     vars(storage).update(is_shared=_yes, share_memory_=lambda *_args, **_kwargs: itself())
-    _alias_through_multiprocessing()
+    alias_through_multiprocessing()
 
 
 def _yes() -> bool:
@@ -55,8 +54,7 @@ def _is_shared(storage: torch.UntypedStorage) -> bool:
     return storage.device.type in ("cpu", "cuda") and wrap_storage(storage).is_shared()
 
 
-@functools.cache
-def _alias_through_multiprocessing() -> None:
+def register_reducers() -> None:
     """Keeps PyTorch's pickling for `multiprocessing` from moving our shared storages into its own memory."""
 
     def override(cls: type, is_ours: Callable[[Any], bool], reduce: Callable[[Any], Any]) -> None:
@@ -77,7 +75,7 @@ def share(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     for tensor in tensors:
         if not is_dense(tensor) or tensor.is_quantized:
             raise TypeError(
-                f"only dense CPU and CUDA tensors can be shared, not a {_kind(tensor)}; a queue can send it"
+                f"only dense CPU and CUDA tensors can be shared, not a {describe(tensor)}; a queue can send it"
             )
     families: dict[torch.UntypedStorage, dict[int, torch.Tensor]] = {}
     for tensor in tensors:
@@ -99,7 +97,7 @@ def share(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     return [next(copies) if tensor.untyped_storage() in stuck else tensor for tensor in tensors]
 
 
-def _kind(tensor: torch.Tensor) -> str:
+def describe(tensor: torch.Tensor) -> str:
     return f"{type(tensor).__name__} of {tensor.dtype} with layout {tensor.layout} on {tensor.device}"
 
 

@@ -54,7 +54,7 @@ def typed(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.TypedStora
 
 
 def shared_descriptor(storage: torch.UntypedStorage) -> int | None:
-    """Of a storage in PyTorch's shared memory: its descriptor, -1 for a mapped file, or None if it has a name instead."""
+    """Of a storage in PyTorch's shared memory: its descriptor, -1 for a mapped file, or None if it is named."""
     try:
         return int(storage._get_shared_fd())
     except RuntimeError:

@@ -15,10 +15,14 @@ use crate::runtime::hook;
 use crate::tensor::Tensor;
 use crate::ticket::Handle;
 
+/// Brings a received tensor to where the caller wants it. NumPy's arrays, which can only be on the host, are left alone.
+pub type Deliver<'a> = &'a dyn Fn(tensorferry::Tensor) -> PyResult<tensorferry::Tensor>;
+
 struct Decoder<'a, 'py, I> {
     py: Python<'py>,
     rest: &'a [u8],
     items: I,
+    deliver: Option<Deliver<'a>>,
     /// An entry is empty while its value is being built.
     memo: SmallVec<[Option<Bound<'py, PyAny>>; 4]>,
 }
@@ -28,9 +32,14 @@ fn malformed() -> PyErr {
 }
 
 #[inline]
-pub fn decode<'py>(py: Python<'py>, body: &[u8], items: impl Iterator<Item = Item>) -> PyResult<Bound<'py, PyAny>> {
+pub fn decode<'py>(
+    py: Python<'py>,
+    body: &[u8],
+    items: impl Iterator<Item = Item>,
+    deliver: Option<Deliver<'_>>,
+) -> PyResult<Bound<'py, PyAny>> {
     let pickled = body.strip_prefix(&[tag::PICKLE]);
-    let mut decoder = Decoder { py, rest: pickled.unwrap_or(body), items, memo: SmallVec::new() };
+    let mut decoder = Decoder { py, rest: pickled.unwrap_or(body), items, deliver, memo: SmallVec::new() };
     let value = decoder.value(0)?;
     match pickled {
         Some(_) => hook!(py, "pickle", "loads")?
@@ -57,8 +66,17 @@ impl<'a, 'py, I: Iterator<Item = Item>> Decoder<'a, 'py, I> {
         self.rest.split_off(..len).ok_or_else(malformed)
     }
 
-    fn tensor(&mut self) -> PyResult<tensorferry::Tensor> {
-        self.items.next().and_then(Item::into_tensor).ok_or_else(malformed)
+    #[inline]
+    fn item(&mut self, can_move: bool) -> PyResult<Item> {
+        match (self.items.next().ok_or_else(malformed)?, self.deliver.filter(|_| can_move)) {
+            (Item::Tensor(tensor), Some(deliver)) => deliver(tensor).map(Item::Tensor),
+            (item, _) => Ok(item),
+        }
+    }
+
+    #[inline]
+    fn tensor(&mut self, can_move: bool) -> PyResult<tensorferry::Tensor> {
+        self.item(can_move)?.into_tensor().ok_or_else(malformed)
     }
 
     fn value(&mut self, depth: usize) -> PyResult<Bound<'py, PyAny>> {
@@ -100,12 +118,12 @@ impl<'a, 'py, I: Iterator<Item = Item>> Decoder<'a, 'py, I> {
                 hook!(py, "numpy", "ndarray")?;
                 let [number] = self.array()?;
                 numpy::build(
-                    Bound::new(py, Tensor::from(self.tensor()?))?,
+                    Bound::new(py, Tensor::from(self.tensor(false)?))?,
                     numpy::dtype_of(py, number).ok_or_else(malformed)?,
                 )?
             }
-            tag::TORCH => Torch::import(py)?.build(py, self.tensor()?)?,
-            tag::ITEM => into_object(py, self.items.next().ok_or_else(malformed)?)?,
+            tag::TORCH => Torch::import(py)?.build(py, self.tensor(true)?)?,
+            tag::ITEM => into_object(py, self.item(true)?)?,
             _ => return Err(malformed()),
         };
         self.remember(slot, &value);

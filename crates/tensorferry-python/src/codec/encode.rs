@@ -24,7 +24,7 @@ const FEW: usize = 16;
 pub struct Encoded<'py> {
     pub body: SmallVec<[u8; 256]>,
     pub items: SmallVec<[Item; 2]>,
-    leaves: SmallVec<[Bound<'py, PyAny>; 2]>,
+    lenders: SmallVec<[Bound<'py, PyAny>; 2]>,
     /// The objects that may occur again, and the indices of all but the first few.
     seen: SmallVec<[Bound<'py, PyAny>; FEW]>,
     indices: FxHashMap<usize, usize>,
@@ -70,16 +70,28 @@ pub fn is_leaf(object: &Bound<'_, PyAny>) -> PyResult<bool> {
     Ok(leaf(object)?.is_some())
 }
 
-/// The item that a leaf travels as, its tag, and NumPy's type number. The item may borrow from the object.
+/// An object that travels as an item.
+struct Leaf<'py> {
+    item: Item,
+    tag: u8,
+    numpy_type: Option<u8>,
+    /// What the item borrows from.
+    lender: Bound<'py, PyAny>,
+}
+
 #[inline]
-fn leaf(object: &Bound<'_, PyAny>) -> PyResult<Option<(Item, u8, Option<u8>)>> {
+fn leaf<'py>(object: &Bound<'py, PyAny>) -> PyResult<Option<Leaf<'py>>> {
     let py = object.py();
+    let leaf = |item, tag| Leaf { item, tag, numpy_type: None, lender: object.clone() };
     if numpy::is_array(object)? {
-        // SAFETY: it is an array, and the caller keeps it alive.
-        return Ok(unsafe { numpy::borrow(object) }?.map(|(tensor, number)| (tensor.into(), tag::NUMPY, Some(number))));
+        // SAFETY: it is an array, and the leaf keeps it alive.
+        let array = unsafe { numpy::borrow(object) }?;
+        return Ok(array.map(|(tensor, number)| Leaf { numpy_type: Some(number), ..leaf(tensor.into(), tag::NUMPY) }));
     }
     if let Some(torch) = Torch::get(py)?.filter(|torch| torch.is_tensor(object)) {
-        return Ok(torch.read_whole(object)?.map(|tensor| (tensor.into(), tag::TORCH, None)));
+        return Ok(torch
+            .read_whole(object)?
+            .map(|(tensor, lender)| Leaf { lender, ..leaf(tensor.into(), tag::TORCH) }));
     }
     let item = if let Ok(tensor) = object.cast_exact::<Tensor>() {
         tensor.get().numpy_dtype.is_none().then(|| tensor.get().on_current_stream(py)).transpose()?.map(Item::Tensor)
@@ -88,7 +100,7 @@ fn leaf(object: &Bound<'_, PyAny>) -> PyResult<Option<(Item, u8, Option<u8>)>> {
     } else {
         object.cast_exact::<Handle>().ok().map(|handle| handle.get().duplicate()).transpose()?.map(Item::Handle)
     };
-    Ok(item.map(|item| (item, tag::ITEM, None)))
+    Ok(item.map(|item| leaf(item, tag::ITEM)))
 }
 
 impl<'py> Encoded<'py> {
@@ -177,10 +189,10 @@ impl<'py> Encoded<'py> {
             self.open_tuples.pop();
             Ok(())
         } else {
-            let (item, tag, number) = leaf(object)?.ok_or(Stop::NeedsPickle)?;
+            let Leaf { item, tag, numpy_type, lender } = leaf(object)?.ok_or(Stop::NeedsPickle)?;
             self.items.push(item);
-            self.leaves.push(object.clone());
-            self.scalar(tag | remember, number.as_slice())
+            self.lenders.push(lender);
+            self.scalar(tag | remember, numpy_type.as_slice())
         }
     }
 

@@ -8,13 +8,14 @@ use std::sync::OnceLock;
 
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyString};
-use tensorferry::{DType, Device, Layout, Stream};
+use pyo3::types::{PyDict, PyMemoryView, PyString};
+use tensorferry::{Device, Layout, cuda::Stream};
 
-use crate::dlpack;
 use crate::errors::OrRaise;
+use crate::functions::ElementType;
 use crate::runtime::{hook, keep_alive};
 use crate::tensor::Tensor;
+use crate::{buffer, dlpack};
 
 /// What `make` builds from the attribute `name` of a module, once someone else has imported that module.
 #[inline]
@@ -41,7 +42,7 @@ pub fn wrap_array(array: &Bound<'_, PyAny>) -> PyResult<Tensor> {
         return numpy::wrap(array);
     }
     let tensor = match torch::Torch::get(py)? {
-        Some(torch) if torch.is_tensor(array) => torch.read(array, true)?,
+        Some(torch) if torch.is_tensor(array) => torch.read(array, true)?.map(|(tensor, _)| tensor),
         _ => None,
     };
     tensor
@@ -49,28 +50,37 @@ pub fn wrap_array(array: &Bound<'_, PyAny>) -> PyResult<Tensor> {
         .ok_or_else(|| PyTypeError::new_err(format!("cannot wrap this {}", array.get_type())))
 }
 
-/// The tensor in a DLPack capsule, ready on the legacy default stream.
+/// The tensor in a DLPack capsule, which must be ready on the caller's current stream.
 #[pyfunction]
 pub fn wrap_capsule(capsule: &Bound<'_, PyAny>) -> PyResult<Tensor> {
     dlpack::import(capsule).map(Tensor::from)
 }
 
-/// GPU memory that `owner` keeps alive, as elements of `itemsize` bytes, ready in the order of `stream`.
+/// The memory of an object with the buffer protocol, as elements of `dtype`.
+#[pyfunction]
+pub fn wrap_buffer(view: &Bound<'_, PyMemoryView>, dtype: ElementType) -> PyResult<Tensor> {
+    buffer::import(view, dtype.resolve()?).map(Tensor::from)
+}
+
+/// Memory on `gpu` that `owner` keeps alive, ready in the order of `stream`. Without strides, it is row-major.
 #[pyfunction]
 pub fn wrap_pointer(
     owner: &Bound<'_, PyAny>,
-    address: usize,
+    data: (usize, bool),
     shape: Vec<usize>,
-    strides: Vec<isize>,
-    itemsize: u32,
+    strides: Option<Vec<isize>>,
+    dtype: ElementType,
     gpu: u32,
     stream: usize,
 ) -> PyResult<Tensor> {
-    let layout = Layout::new(DType::Opaque(itemsize), &shape, &strides).or_raise(owner.py())?;
-    // SAFETY: this is private to the package, whose adapters pass what the array's library told them.
+    let ((address, read_only), dtype) = (data, dtype.resolve()?);
+    let layout = strides
+        .map_or_else(|| Layout::contiguous(dtype, &shape), |strides| Layout::new(dtype, &shape, &strides))
+        .or_raise(owner.py())?;
+    // SAFETY: this is private to the package, which passes what the array's library told it.
     let tensor = unsafe {
         tensorferry::Tensor::from_raw(address as *mut u8, layout, Device::Cuda(gpu), keep_alive(owner))
             .on_stream(Stream::from_raw(stream))
     };
-    Ok(Tensor { inner: tensor, numpy_dtype: None, has_stream: true })
+    Ok(Tensor { has_stream: true, ..tensor.read_only_if(read_only).into() })
 }

@@ -12,7 +12,7 @@ use pyo3::prelude::*;
 use tensorferry::{DType, Device, Layout};
 
 use crate::errors::OrRaise;
-use crate::runtime::{hook, keep_alive};
+use crate::runtime::keep_alive;
 use crate::tensor::Tensor;
 
 /// Whether `object` is exactly an `ndarray`. This never imports NumPy.
@@ -48,14 +48,18 @@ fn plain_number(dtype: &Bound<'_, PyArrayDescr>) -> Option<u8> {
     (plain.is(dtype) || is_copy()).then_some(number)
 }
 
-fn element_type(dtype: &Bound<'_, PyArrayDescr>, is_plain: bool) -> DType {
-    let code = [(b'i', 0), (b'u', 1), (b'f', 2), (b'c', 5), (b'b', 6)]
-        .into_iter()
-        .find(|(kind, _)| is_plain && *kind == dtype.kind());
+fn opaque(dtype: &Bound<'_, PyArrayDescr>) -> DType {
+    DType::Opaque(dtype.itemsize() as u32)
+}
+
+/// The type of a plain dtype's elements.
+fn element_type(dtype: &Bound<'_, PyArrayDescr>) -> DType {
+    let code =
+        [(b'i', 0), (b'u', 1), (b'f', 2), (b'c', 5), (b'b', 6)].into_iter().find(|(kind, _)| *kind == dtype.kind());
     let named = code
         .zip(u8::try_from(dtype.itemsize() * 8).ok())
         .and_then(|((_, code), bits)| DType::from_dlpack(code, bits, 1));
-    named.unwrap_or(DType::Opaque(dtype.itemsize() as u32))
+    named.unwrap_or(opaque(dtype))
 }
 
 /// # Safety
@@ -85,7 +89,7 @@ pub unsafe fn borrow(object: &Bound<'_, PyAny>) -> PyResult<Option<(tensorferry:
     // SAFETY: the caller's promise.
     unsafe {
         let dtype = object.cast_unchecked::<PyUntypedArray>().dtype();
-        plain_number(&dtype).map(|number| Ok((view(object, element_type(&dtype, true), None)?, number))).transpose()
+        plain_number(&dtype).map(|number| Ok((view(object, element_type(&dtype), None)?, number))).transpose()
     }
 }
 
@@ -97,7 +101,13 @@ pub fn wrap(object: &Bound<'_, PyAny>) -> PyResult<Tensor> {
             "an array of dtype {dtype} holds Python objects, which cannot be shared"
         )));
     }
-    let element = element_type(&dtype, plain_number(&dtype).is_some());
+    let element = match plain_number(&dtype) {
+        Some(_) => element_type(&dtype),
+        // The package ml_dtypes adds bfloat16 and the like, under the names that we use.
+        None => DType::from_name(&dtype.to_string())
+            .filter(|_| dtype.num() >= NPY_TYPES::NPY_USERDEF as c_int)
+            .unwrap_or(opaque(&dtype)),
+    };
     // SAFETY: the owner keeps the array.
     let inner = unsafe { view(object, element, keep_alive(object)) }?;
     Ok(Tensor { inner, numpy_dtype: element.name().is_none().then(|| dtype.into_any().unbind()), has_stream: false })
@@ -117,9 +127,7 @@ pub fn build<'py>(owner: Bound<'py, Tensor>, dtype: Bound<'py, PyArrayDescr>) ->
     if dtype.itemsize() != layout.dtype().size() || dtype.has_object() || dtype.has_subarray() {
         return Err(PyValueError::new_err(format!("cannot view {tensor:?} as dtype {dtype}")));
     }
-    if tensor.is_shared() {
-        hook!(py, "tensorferry._libraries.numpy", "alias_through_multiprocessing")?.call0()?;
-    }
+    owner.get().prepare_export(py)?;
     let flags = if tensor.is_read_only() { 0 } else { NPY_ARRAY_WRITEABLE };
     // SAFETY: NumPy copies the shape and strides, and takes over the references to the dtype and the owner.
     unsafe {

@@ -7,10 +7,10 @@ use dlpark::ffi::{DLDeviceType, DLManagedTensorVersioned, DLPackExchangeAPI, DLT
 use pyo3::exceptions::{PyRuntimeError, PyTypeError};
 use pyo3::prelude::*;
 use pyo3::{ffi, intern};
-use tensorferry::{DType, Device, Stream, Tensor};
+use tensorferry::{DType, Device, Tensor, cuda::Stream, pool};
 
 use crate::dlpack;
-use crate::runtime::{hook, keep_alive};
+use crate::runtime::{blocking, hook, keep_alive};
 
 pub struct Torch {
     class: Py<PyAny>,
@@ -78,9 +78,10 @@ impl Torch {
     }
 
     /// The memory of a tensor whose values are its bytes, on its current stream; otherwise nothing.
-    /// On the host and without `keep`, the caller must keep the object alive.
+    /// With it comes its storage, which on the host and without `keep` the caller must keep alive.
+    /// The tensor would not do, as another thread can point it at other memory.
     #[inline]
-    pub fn read(&self, object: &Bound<'_, PyAny>, keep: bool) -> PyResult<Option<Tensor>> {
+    pub fn read<'py>(&self, object: &Bound<'py, PyAny>, keep: bool) -> PyResult<Option<(Tensor, Bound<'py, PyAny>)>> {
         let (py, mut description) = (object.py(), MaybeUninit::<DLTensor>::uninit());
         if object.getattr(intern!(py, "requires_grad"))?.is_truthy()? {
             return Ok(None);
@@ -90,6 +91,9 @@ impl Torch {
                 return Ok(None);
             }
         }
+        let dtype = object.getattr(intern!(py, "dtype"))?;
+        let Some((dtype, _)) = self.dtypes.iter().find(|(_, theirs)| dtype.is(theirs)) else { return Ok(None) };
+        let Ok(storage) = object.call_method0(intern!(py, "untyped_storage")) else { return Ok(None) };
         let describe = self.exchange.0.dltensor_from_py_object_no_sync.ok_or_else(missing)?;
         // SAFETY: the object is a tensor. PyTorch refuses those that DLPack cannot describe, such as sparse ones.
         if unsafe { describe(object.as_ptr().cast(), description.as_mut_ptr()) } != 0 {
@@ -98,33 +102,31 @@ impl Torch {
         }
         // SAFETY: the call has filled it in, and it is valid until the tensor changes.
         let description = unsafe { description.assume_init() };
-        let on_gpu = description.device.device_type == DLDeviceType::CUDA;
-        // The storage, because a tensor can be pointed at another.
         let owner =
-            if keep || on_gpu { keep_alive(&object.call_method0(intern!(py, "untyped_storage"))?) } else { None };
+            if keep || description.device.device_type == DLDeviceType::CUDA { keep_alive(&storage) } else { None };
         // SAFETY: the owner or the caller keeps the memory.
-        let Ok(tensor) = (unsafe { dlpack::read(py, &description, owner) }) else { return Ok(None) };
-        let dtype = object.getattr(intern!(py, "dtype"))?;
-        if !self.dtypes.iter().any(|(ours, theirs)| *ours == tensor.layout().dtype() && dtype.is(theirs)) {
-            return Ok(None);
+        let tensor = unsafe { dlpack::read(py, &description, owner) };
+        let Some(mut tensor) = tensor.ok().filter(|tensor| tensor.layout().dtype() == *dtype) else { return Ok(None) };
+        if let Device::Cuda(index) = tensor.device() {
+            tensor = tensor.on_stream(self.current_stream(py, index)?);
+            if pool::is_in_use() {
+                let [start, len] =
+                    ["data_ptr", "nbytes"].map(|method| storage.call_method0(method)?.extract::<usize>());
+                let bytes = start.and_then(|start| Ok(start..start + len?))?;
+                tensor = blocking(py, |wait| tensor.lent(bytes, Box::new(keep_alive(&storage)), wait))?;
+            }
         }
-        Ok(Some(match tensor.device() {
-            Device::Cuda(index) => tensor.on_stream(self.current_stream(py, index)?),
-            Device::Cpu => tensor,
-        }))
+        Ok(Some((tensor, storage)))
     }
 
     /// As [`Self::read`], for a tensor that has nothing else to send: no attributes, and no memory of PyTorch's to share.
     #[inline]
-    pub fn read_whole(&self, object: &Bound<'_, PyAny>) -> PyResult<Option<Tensor>> {
+    pub fn read_whole<'py>(&self, object: &Bound<'py, PyAny>) -> PyResult<Option<(Tensor, Bound<'py, PyAny>)>> {
         let py = object.py();
-        let Some(tensor) = self.read(object, false)? else { return Ok(None) };
-        let is_shared = || {
-            self.is_shared_by_torch.bind(py).call1((object.call_method0(intern!(py, "untyped_storage"))?,))?.is_truthy()
-        };
-        let has_more =
-            object.getattr(intern!(py, "__dict__"))?.is_truthy()? || (tensor.device() == Device::Cpu && is_shared()?);
-        Ok((!has_more).then_some(tensor))
+        let Some((tensor, storage)) = self.read(object, false)? else { return Ok(None) };
+        let has_more = object.getattr(intern!(py, "__dict__"))?.is_truthy()?
+            || (tensor.device() == Device::Cpu && self.is_shared_by_torch.bind(py).call1((&storage,))?.is_truthy()?);
+        Ok((!has_more).then_some((tensor, storage)))
     }
 
     fn current_stream(&self, py: Python<'_>, index: u32) -> PyResult<Stream> {

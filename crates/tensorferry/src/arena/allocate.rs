@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Group, Hold, Ledger, Span, flight, parking};
+use super::{Group, Hold, Ledger, Span, flight, janitor, loans, parking};
 use crate::cuda::{self, Gpu};
 use crate::error::{During, size};
 use crate::os::{self, Handle};
@@ -32,12 +32,15 @@ impl Allocation {
 type Outcome = Result<(Hold, usize), Exhausted>;
 
 impl Group {
-    /// The space of `gpu`'s memory.
-    pub(crate) fn space_of(&self, gpu: &Gpu, wait: &Wait<'_>) -> Result<Space> {
+    /// Allocates a block for a tensor, on `gpu` or else on the host.
+    pub(crate) fn allocate_on(&self, gpu: Option<&'static Gpu>, len: usize, wait: &Wait<'_>) -> Result<Allocation> {
+        let Some(gpu) = gpu else { return self.allocate(Space::HOST, len, wait) };
         let tx = self.member.begin(wait)?;
         let space = tx.gpu_space(gpu.uuid).map_err(table_full)?;
         tx.commit();
-        Ok(space)
+        let allocation = self.allocate(space, len, wait)?;
+        allocation.hold.open_to(gpu)?;
+        Ok(allocation)
     }
 
     pub(crate) fn allocate(&self, space: Space, len: usize, wait: &Wait<'_>) -> Result<Allocation> {
@@ -72,9 +75,9 @@ impl Group {
     }
 
     /// Gives `handle` to the keeper, which keeps it open for as long as the block returned lives.
-    pub(crate) fn attach(&self, handle: &Handle, wait: &Wait<'_>) -> Result<Hold> {
+    pub(crate) fn attach(&self, handle: &Handle, bears_for: Option<u128>, wait: &Wait<'_>) -> Result<Hold> {
         let (key, _link) = self.member.deposit(handle, wait)?;
-        Ok(self.cut(1, wait, |tx| tx.add_segment(Space::HANDLE, key, 1))?.map_err(table_full)?.0)
+        Ok(self.cut(1, wait, |tx| tx.add_handle(key, bears_for))?.map_err(table_full)?.0)
     }
 
     /// Cuts a block from the extent that `find` picks, and holds it.
@@ -132,8 +135,14 @@ impl Group {
         }
         parking::drain_for(PARKED_PATIENCE, wait);
         self.do_chores(wait);
+        loans::review(true);
+        let retirements = self.control().retirements.get();
         self.member.settle(exhausted != Exhausted::Budget, wait)?;
         self.unmap_retired(wait);
+        if space.is_gpu() && self.control().retirements.get() != retirements {
+            // The memory is back once the other members' janitors have unmapped it too.
+            wait.detached(|| std::thread::sleep(3 * janitor::PERIOD));
+        }
         Ok(())
     }
 }

@@ -42,6 +42,12 @@ impl Block {
         (bytes.end <= block.span.address + block.span.len).then_some(block)
     }
 
+    /// In a forked child, where a GPU's addresses may come to mean something else.
+    pub(super) fn forget_gpus() {
+        let is_on_gpu = |block: &Weak<Self>| block.upgrade().is_some_and(|block| block.span.gpu.is_some());
+        BY_ADDRESS.with(|blocks| blocks.retain(|_, block| !is_on_gpu(block)));
+    }
+
     pub fn any_shared() -> bool {
         SHARED.load(Relaxed) != 0
     }

@@ -2,24 +2,20 @@
 //!
 //! A send queues its copies on the caller's stream, has that stream set a word of shared memory,
 //! and returns. Until the word is set the send is in flight, and keeps its sources and its blocks.
-//! Later calls land finished sends. So does a thread that lives only while some are in flight,
-//! which also notices when a fault means that they never will finish.
+//! Later calls land finished sends. So does the janitor, which also notices when a fault means
+//! that they never will finish.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
 
 use super::{Group, Hold};
 use crate::cuda::{Gpu, Stream};
-use crate::error::During;
-use crate::os::{self, Guarded};
+use crate::os::Guarded;
 use crate::shared::{Fence, FenceState, MemberId, Space};
 use crate::testing::{Mechanism, kill_point, without};
 use crate::{Result, Wait, wait};
-
-const WATCH_PERIOD: Duration = Duration::from_millis(50);
 
 /// The fence of one message's tensors on one stream.
 #[derive(Clone)]
@@ -36,15 +32,10 @@ struct Flight {
     _cargo: Box<dyn Send>,
 }
 
-struct Flights {
-    list: VecDeque<Flight>,
-    watched: bool,
-}
-
-static FLIGHTS: Guarded<Flights> = Guarded::new(Flights { list: VecDeque::new(), watched: false });
+static FLIGHTS: Guarded<VecDeque<Flight>> = Guarded::new(VecDeque::new());
 static ANY: AtomicBool = AtomicBool::new(false);
 /// Once set, nothing will wait for a send later, so each waits for itself.
-static EXITING: AtomicBool = AtomicBool::new(false);
+pub(super) static EXITING: AtomicBool = AtomicBool::new(false);
 
 impl SendFence {
     pub fn new(group: &Group, gpu: &'static Gpu, stream: Stream, wait: &Wait<'_>) -> Result<Self> {
@@ -75,62 +66,33 @@ impl SendFence {
         kill_point("queued GPU copies");
         // SAFETY: the flight keeps the pinned block until the stream has written it, or is dead.
         let signalled = unsafe { bound.signal(self.address, FenceState::Passed as u32, self.stream) };
-        let mut cargo = Some(cargo);
-        let launched = signalled.and_then(|()| {
-            FLIGHTS.with(|flights| {
-                flights.watch()?;
-                flights.list.extend(cargo.take().map(|cargo| Flight { fence: self.clone(), _cargo: cargo }));
-                ANY.store(true, Relaxed);
-                Ok(())
-            })
+        if signalled.is_err() || EXITING.load(Relaxed) {
+            return signalled.and(bound.synchronise(self.stream));
+        }
+        FLIGHTS.with(|flights| {
+            flights.push_back(Flight { fence: self.clone(), _cargo: cargo });
+            ANY.store(true, Relaxed);
         });
-        if launched.is_err() || EXITING.load(Relaxed) { launched.and(bound.synchronise(self.stream)) } else { launched }
-    }
-}
-
-impl Flights {
-    /// Makes sure that the thread is running, and that an exit waits for the sends.
-    fn watch(&mut self) -> Result<()> {
-        extern "C" fn at_exit() {
-            if !EXITING.load(Relaxed) {
-                let _ = finish_sends(&Wait::forever());
-            }
-        }
-
-        static REGISTERED: std::sync::Once = std::sync::Once::new();
-        if !self.watched {
-            REGISTERED.call_once(|| os::at_exit(at_exit));
-            std::thread::Builder::new()
-                .name("tensorferry".into())
-                .spawn(|| while inspect() {})
-                .during("start a thread")?;
-            self.watched = true;
-        }
         Ok(())
     }
 }
 
-/// One round of the thread. Says whether another is needed.
-fn inspect() -> bool {
-    let fences = || FLIGHTS.with(|flights| flights.list.iter().map(|flight| flight.fence.clone()).collect::<Vec<_>>());
-    std::thread::sleep(WATCH_PERIOD);
-    let mut verdicts: Vec<(u32, bool)> = Vec::new();
-    for fence in fences().iter().filter(|fence| fence.is_pending()) {
-        if verdicts.iter().all(|(gpu, _)| *gpu != fence.gpu.index) {
-            verdicts.push((fence.gpu.index, fence.gpu.has_faulted()));
-        }
-        if verdicts.contains(&(fence.gpu.index, true)) {
-            fence.shared().abandon(fence.sender);
-        }
-    }
-    let (_landed, watched): (VecDeque<_>, _) = FLIGHTS.with(|flights| {
-        let (pending, landed) = flights.list.drain(..).partition(|flight| flight.fence.is_pending());
-        flights.list = pending;
-        flights.watched = !flights.list.is_empty();
-        ANY.store(flights.watched, Relaxed);
-        (landed, flights.watched)
+/// Gives up on the sends of a faulted context, and lets go of all that have ended, in any order.
+pub(super) fn inspect() {
+    let pending: Vec<_> = FLIGHTS.with(|flights| {
+        flights.iter().map(|flight| &flight.fence).filter(|fence| fence.is_pending()).cloned().collect()
     });
-    watched
+    for fences in
+        pending.chunk_by(|one, next| one.gpu.index == next.gpu.index).filter(|fences| fences[0].gpu.has_faulted())
+    {
+        fences.iter().for_each(|fence| fence.shared().abandon(fence.sender));
+    }
+    let _landed: VecDeque<_> = FLIGHTS.with(|flights| {
+        let (pending, landed) = flights.drain(..).partition(|flight| flight.fence.is_pending());
+        *flights = pending;
+        ANY.store(!flights.is_empty(), Relaxed);
+        landed
+    });
 }
 
 /// Lets go of the oldest sends, as far as they have finished.
@@ -138,9 +100,9 @@ fn inspect() -> bool {
 pub(super) fn land() {
     if ANY.load(Relaxed) {
         let _landed: Vec<_> = FLIGHTS.with(|flights| {
-            let finished = flights.list.iter().take_while(|flight| !flight.fence.is_pending()).count();
-            ANY.store(finished < flights.list.len(), Relaxed);
-            flights.list.drain(..finished).collect()
+            let finished = flights.iter().take_while(|flight| !flight.fence.is_pending()).count();
+            ANY.store(finished < flights.len(), Relaxed);
+            flights.drain(..finished).collect()
         });
     }
 }
@@ -167,10 +129,8 @@ pub fn finish_sends(wait: &Wait<'_>) -> Result<()> {
     land_all(wait)
 }
 
-/// In a forked child, where the sends are the parent's and the thread does not exist.
+/// In a forked child, where the sends are the parent's.
 pub(super) fn clear() {
-    FLIGHTS.with(|flights| {
-        std::mem::forget(std::mem::replace(flights, Flights { list: VecDeque::new(), watched: false }))
-    });
+    FLIGHTS.with(|flights| std::mem::forget(std::mem::take(flights)));
     ANY.store(false, Relaxed);
 }

@@ -5,7 +5,7 @@ use std::sync::{Arc, Weak};
 use std::time::Instant;
 
 use super::mapping::Mappings;
-use super::{flight, fork, hold, parking};
+use super::{flight, fork, hold, loans, parking};
 use crate::group::Member;
 use crate::os::{self, Guarded};
 use crate::shared::{Control, Lock, Tx};
@@ -27,11 +27,9 @@ struct Registry {
     groups: Vec<Weak<Membership>>,
     /// Where new queues and tensors go: the first group founded or joined, for as long as it has a keeper.
     home: Option<Group>,
-    /// Groups with GPU mappings. They are never left, since undoing those in a destructor could break a graph capture.
-    kept: Vec<Group>,
 }
 
-static REGISTRY: Guarded<Registry> = Guarded::new(Registry { groups: Vec::new(), home: None, kept: Vec::new() });
+static REGISTRY: Guarded<Registry> = Guarded::new(Registry { groups: Vec::new(), home: None });
 
 /// Why an attempt could not finish.
 pub(crate) enum Stall<'a> {
@@ -71,7 +69,7 @@ impl Group {
         Self::enter(|| Member::found(budget, wait), |_| None)
     }
 
-    pub(super) fn join(name: u128, wait: &Wait<'_>) -> Result<Self> {
+    pub(crate) fn join(name: u128, wait: &Wait<'_>) -> Result<Self> {
         let joined = |registry: &Registry| {
             registry.all().find(|group| group.control().name() == name && group.member.seat().is_ok())
         };
@@ -99,22 +97,6 @@ impl Group {
         REGISTRY.with(|registry| registry.all().collect())
     }
 
-    /// Prepares for this process's GPUs to use the group's memory.
-    pub(super) fn admit_gpu(&self) -> Result<()> {
-        REGISTRY.with(|registry| {
-            if !registry.kept.contains(self) {
-                self.member.request_quarantine()?;
-                registry.kept.push(self.clone());
-            }
-            Ok(())
-        })
-    }
-
-    /// In a forked child, which has no GPU work and a lifeline of its own.
-    pub(super) fn forget_gpus() {
-        REGISTRY.with(|registry| registry.kept.clear());
-    }
-
     pub(super) fn key(&self) -> usize {
         Arc::as_ptr(&self.0) as usize
     }
@@ -135,7 +117,7 @@ impl Group {
             match attempt() {
                 Ok(value) => return Ok(value),
                 Err(Stall::Busy(lock)) => self.member.wait_for(lock, *since.get_or_insert_with(Instant::now), wait)?,
-                Err(Stall::Unmapped(segment)) => self.map(segment, wait)?,
+                Err(Stall::Unmapped(segment)) => self.map(segment, None, wait)?,
                 Err(Stall::Failed(error)) => return Err(error),
             }
         }
@@ -145,7 +127,8 @@ impl Group {
     #[inline]
     pub(crate) fn do_chores(&self, wait: &Wait<'_>) {
         flight::land();
-        parking::drain(wait, false);
+        parking::drain(wait);
+        loans::review(false);
         hold::release_overdue();
         self.unmap_retired(wait);
     }

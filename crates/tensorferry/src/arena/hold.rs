@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::{Group, Span, Stall};
-use crate::os::Guarded;
+use crate::os::{self, Guarded};
 use crate::shared::{Id, Space};
 use crate::{Result, Wait};
 
@@ -21,9 +21,15 @@ const PATIENCE: Duration = Duration::from_millis(100);
 
 type Key = (usize, Id);
 
+struct Count {
+    holds: usize,
+    /// Tells these holds from older ones with the same id, which a fork has disowned.
+    fork_depth: u32,
+}
+
 pub(crate) struct Ledger {
     /// A count of zero means that the block is in `overdue`.
-    counts: FxHashMap<Key, usize>,
+    counts: FxHashMap<Key, Count>,
     overdue: Vec<(Group, Id)>,
 }
 
@@ -35,6 +41,7 @@ static ANY_OVERDUE: AtomicBool = AtomicBool::new(false);
 pub(crate) struct Hold {
     pub group: Group,
     pub id: Id,
+    fork_depth: u32,
 }
 
 impl Ledger {
@@ -44,23 +51,35 @@ impl Ledger {
 
     /// Counts a hold that a committed transaction has recorded for this member.
     pub fn adopt(&mut self, group: &Group, id: Id) -> Hold {
-        *self.counts.entry((group.key(), id)).or_default() += 1;
-        Hold { group: group.clone(), id }
+        let count = self.counts.entry((group.key(), id)).or_insert(Count { holds: 0, fork_depth: os::fork_depth() });
+        count.holds += 1;
+        Hold { group: group.clone(), id, fork_depth: count.fork_depth }
     }
 
-    /// The blocks of `group` that this process holds.
+    /// The blocks of `group` that this process holds, or has yet to release.
     pub(super) fn held(&self, group: &Group) -> Vec<Id> {
-        self.counts
-            .iter()
-            .filter(|((key, _), count)| *key == group.key() && **count > 0)
-            .map(|((_, id), _)| *id)
-            .collect()
+        self.counts.keys().filter(|(key, _)| *key == group.key()).map(|(_, id)| *id).collect()
+    }
+
+    /// In a forked child, makes the holds on `ids` do nothing.
+    pub(super) fn disown(&mut self, group: &Group, ids: &[Id]) {
+        for id in ids {
+            self.counts.remove(&(group.key(), *id));
+        }
+    }
+
+    /// Whether nothing else in any process refers to the block. Once true, only `hold` can change that.
+    pub(super) fn is_last(&self, hold: &Hold) -> bool {
+        let is_last_here = self.counts.get(&(hold.group.key(), hold.id)).is_some_and(|count| count.holds == 1);
+        // Under the group's lock, because a release that is not committed may be undone.
+        let is_only = || hold.group.control().references(hold.id) == 1;
+        is_last_here && is_only() && hold.group.try_begin().is_ok_and(|_tx| is_only())
     }
 
     /// Releases the block if nothing holds it. It fails if the group's lock stays busy.
     fn release(&mut self, group: &Group, id: Id) -> bool {
         let Entry::Occupied(entry) = self.counts.entry((group.key(), id)) else { return true };
-        if *entry.get() > 0 {
+        if entry.get().holds > 0 {
             return true;
         }
         while let Ok(seat) = group.member.seat() {
@@ -106,11 +125,19 @@ impl Hold {
     }
 }
 
+impl Clone for Hold {
+    fn clone(&self) -> Self {
+        Ledger::with(|ledger| ledger.adopt(&self.group, self.id))
+    }
+}
+
 impl Drop for Hold {
     fn drop(&mut self) {
         let (group, id) = (&self.group, self.id);
         let released = Ledger::with(|ledger| {
-            ledger.counts.entry((group.key(), id)).and_modify(|count| *count -= 1);
+            let count = ledger.counts.get_mut(&(group.key(), id)).filter(|count| count.fork_depth == self.fork_depth);
+            let Some(count) = count else { return true };
+            count.holds -= 1;
             ledger.release(group, id)
         });
         if released {

@@ -1,11 +1,11 @@
 //! The segments that this process has mapped and pinned.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize};
 
 use rustc_hash::FxHashMap;
 
-use super::{Group, Hold, Stall};
+use super::{Group, Hold, Stall, janitor, parking};
 use crate::cuda::{self, DeviceMapping, Gpu, Pinning};
 use crate::error::During;
 use crate::os::{self, Guarded};
@@ -25,7 +25,10 @@ struct Entry {
     key: AtomicU32,
     base: AtomicUsize,
     len: AtomicUsize,
+    /// The index of the GPU that it is on, plus one.
     gpu: AtomicU32,
+    /// One bit for each GPU that has been given access.
+    open_to: AtomicU64,
     pinned: AtomicBool,
 }
 
@@ -74,15 +77,16 @@ impl Group {
         Ok(Span { address: entry.base.load(Relaxed) + offset, len, gpu: entry.gpu.load(Relaxed).checked_sub(1) })
     }
 
-    /// Maps a segment that cannot be retired meanwhile.
-    pub(super) fn map(&self, index: u32, wait: &Wait<'_>) -> Result<()> {
+    /// Maps a segment that cannot be retired meanwhile. A GPU's memory is mapped with the context of
+    /// `user` if that GPU can reach it, and no GPU has access to it yet.
+    pub(super) fn map(&self, index: u32, user: Option<&'static Gpu>, wait: &Wait<'_>) -> Result<()> {
         let segment = &self.control().segments[index as usize];
         let (key, len) = (segment.key.get(), segment.bytes());
         let gpu = self.gpu_of(segment.space(), wait)?;
         let handle =
             self.member.fetch(key, wait)?.ok_or(Error::Corrupt("the keeper lacks a segment that is in use"))?;
         if gpu.is_some() {
-            self.admit_gpu()?;
+            janitor::admit(self)?;
         }
         let entry = &self.mappings.entries[index as usize];
         let install = |owners: &mut FxHashMap<_, _>| {
@@ -90,7 +94,7 @@ impl Group {
                 return Ok(());
             }
             let mapped = match gpu {
-                Some(gpu) => Mapped::Device(DeviceMapping::new(gpu, &handle, len)?),
+                Some(gpu) => Mapped::Device(DeviceMapping::new(gpu.or_peer(user), &handle, len)?),
                 None => Mapped::Host(None, os::Mapping::new(&handle, len).during("map shared memory")?),
             };
             let base = match &mapped {
@@ -100,6 +104,7 @@ impl Group {
             entry.base.store(base, Relaxed);
             entry.len.store(len, Relaxed);
             entry.gpu.store(gpu.map_or(0, |gpu| gpu.index + 1), Relaxed);
+            entry.open_to.store(0, Relaxed);
             entry.pinned.store(false, Relaxed);
             entry.key.store(key, Release);
             owners.insert(key, (index, mapped));
@@ -117,10 +122,14 @@ impl Group {
     #[inline]
     pub(super) fn unmap_retired(&self, wait: &Wait<'_>) {
         if self.control().retirements.get() != self.mappings.retirements.load(Relaxed) {
-            // Unpinning may wait for the whole GPU.
-            wait.detached(|| {
-                cuda::unless_capturing(|| drop(self.mappings.owners.with(|owners| self.take_retired(owners))))
-            });
+            let unmap = || {
+                for mapped in self.mappings.owners.with(|owners| self.take_retired(owners)) {
+                    if let Mapped::Host(Some(_), _) = mapped {
+                        parking::unpin_when_idle(Box::new(mapped));
+                    }
+                }
+            };
+            wait.detached(|| cuda::unless_capturing(unmap));
         }
     }
 
@@ -159,6 +168,31 @@ impl Hold {
         &self.group.mappings.entries[self.segment() as usize]
     }
 
+    /// Maps the block's segment, without a context on the GPU that it is on if `user` can reach that.
+    pub fn map_for(&self, user: Option<&'static Gpu>, wait: &Wait<'_>) -> Result<Span> {
+        if let Err(Stall::Unmapped(segment)) = self.group.span(self.id) {
+            self.group.map(segment, user, wait)?;
+        }
+        self.span(wait)
+    }
+
+    /// Lets `gpu`, which must be able to reach it, use this mapped GPU block. So can every peer that
+    /// has a context, as it could any other memory of that GPU once their libraries have made them peers.
+    pub fn open_to(&self, gpu: &'static Gpu) -> Result<()> {
+        let entry = self.entry();
+        let owner = Gpu::by_index(entry.gpu.load(Relaxed).wrapping_sub(1))?;
+        let is_closed = |gpu: &&Gpu| entry.open_to.load(Acquire) >> (gpu.index % 64) & 1 == 0;
+        let open = |gpu: &Gpu| {
+            gpu.allow(entry.base.load(Relaxed), entry.len.load(Relaxed))?;
+            entry.open_to.fetch_or(1 << (gpu.index % 64), Release);
+            Ok(())
+        };
+        Some(gpu).filter(is_closed).map_or(Ok(()), open)?;
+        // A GPU has room for only so many peers, and a refusal leaves the rest as they were.
+        Gpu::active_among(is_closed).filter(|peer| peer.can_reach(owner)).for_each(|peer| drop(open(peer)));
+        Ok(())
+    }
+
     /// Whether this process has pinned the block's segment.
     pub fn is_pinned(&self) -> bool {
         self.entry().pinned.load(Acquire)
@@ -169,7 +203,7 @@ impl Hold {
         if self.is_pinned() {
             return Ok(());
         }
-        self.group.admit_gpu()?;
+        janitor::admit(&self.group)?;
         let segment = self.group.control().segment_of(self.id);
         let tx = self.group.member.begin(wait)?;
         tx.pin_segment(self.id);

@@ -7,8 +7,11 @@ mod flight;
 mod fork;
 mod group;
 mod hold;
+mod janitor;
+mod loans;
 mod mapping;
 mod parking;
+pub mod pool;
 mod stats;
 mod ticket;
 
@@ -22,4 +25,4 @@ pub(crate) use hold::{Hold, Ledger};
 pub(crate) use mapping::Span;
 pub use stats::{Stats, stats, trim};
 pub use ticket::Bearer;
-pub(crate) use ticket::Stub;
+pub(crate) use ticket::{Escort, Stub};

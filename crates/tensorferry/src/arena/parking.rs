@@ -6,8 +6,8 @@
 //! us, and only while nobody captures. It is polled and never waited for: it covers kernels that
 //! may be waiting for this very thread.
 
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::{Duration, Instant};
 
 use super::Hold;
@@ -20,6 +20,9 @@ use crate::{Wait, wait};
 const MARK_PERIOD: Duration = Duration::from_millis(1);
 /// This many bytes are marked at once, even on a driver that can only do so by synchronising.
 const LARGE_BATCH: usize = 64 << 20;
+/// How long an idle GPU takes to pass a mark, and how often calls check whether it is idle.
+const IDLE_MARK: Duration = Duration::from_micros(300);
+const UNPIN_PERIOD: Duration = Duration::from_millis(100);
 
 #[derive(Default)]
 struct Batch {
@@ -38,6 +41,10 @@ struct Parking {
 
 const EMPTY: Batch = Batch { holds: Vec::new(), bytes: 0 };
 static PARKING: Guarded<Parking> = Guarded::new(Parking::new());
+type Unpinning = (Vec<Box<dyn Send>>, Option<Instant>);
+/// The retired mappings that are still pinned, and when the GPUs were last found busy.
+static UNPINNING: Guarded<Unpinning> = Guarded::new((Vec::new(), None));
+static ANY_TO_UNPIN: AtomicBool = AtomicBool::new(false);
 static BYTES: AtomicUsize = AtomicUsize::new(0);
 
 pub(super) fn park(hold: Hold, bytes: usize) {
@@ -50,15 +57,50 @@ pub(super) fn park(hold: Hold, bytes: usize) {
     }
 }
 
+/// Takes a pinned mapping that nothing uses. Unpinning waits for all queued GPU work, and stalls
+/// every other thread's, so it is left until there is none.
+pub(super) fn unpin_when_idle(mapping: Box<dyn Send>) {
+    UNPINNING.with(|(mappings, _)| {
+        mappings.push(mapping);
+        ANY_TO_UNPIN.store(true, Relaxed);
+    });
+}
+
+/// Unpins those mappings if the GPUs turn out to be idle within `patience`.
+fn unpin(patience: Duration, urgent: bool) {
+    let due = UNPINNING.with(|(mappings, tried)| {
+        let is_due = urgent || tried.is_none_or(|then| then.elapsed() > UNPIN_PERIOD);
+        is_due.then(|| {
+            *tried = Some(Instant::now());
+            ANY_TO_UNPIN.store(false, Relaxed);
+            std::mem::take(mappings)
+        })
+    });
+    let mut mappings = due.unwrap_or_default();
+    if !mappings.is_empty() {
+        let gpus: Vec<_> = Gpu::active().collect();
+        // A later mark covers whatever an earlier one did, so parked blocks stay safe.
+        cuda::unless_capturing(|| {
+            if gpus.iter().all(|gpu| gpu.mark()) && wait::spin(patience, || gpus.iter().all(|gpu| gpu.passed_mark())) {
+                mappings.clear();
+            }
+        });
+        mappings.into_iter().for_each(unpin_when_idle);
+    }
+}
+
 pub(super) fn bytes() -> usize {
     BYTES.load(Relaxed)
 }
 
 /// Releases the blocks whose mark has passed, and marks the rest.
 #[inline]
-pub(super) fn drain(wait: &Wait<'_>, urgent: bool) {
+pub(super) fn drain(wait: &Wait<'_>) {
     if bytes() != 0 {
-        wait.detached(|| advance(urgent));
+        wait.detached(|| advance(false));
+    }
+    if ANY_TO_UNPIN.load(Relaxed) {
+        wait.detached(|| unpin(IDLE_MARK, false));
     }
 }
 
@@ -66,6 +108,9 @@ pub(super) fn drain(wait: &Wait<'_>, urgent: bool) {
 pub(super) fn drain_for(limit: Duration, wait: &Wait<'_>) {
     if bytes() != 0 {
         wait.detached(|| wait::poll(limit, || !advance(true) || bytes() == 0));
+    }
+    if ANY_TO_UNPIN.load(Relaxed) {
+        wait.detached(|| unpin(limit.min(UNPIN_PERIOD / 10), true));
     }
 }
 
@@ -111,4 +156,6 @@ impl Parking {
 pub(super) fn clear() {
     drop(PARKING.with(|parking| std::mem::replace(parking, Parking::new())));
     BYTES.store(0, Relaxed);
+    UNPINNING.with(|(mappings, _)| mappings.clear());
+    ANY_TO_UNPIN.store(false, Relaxed);
 }

@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use super::{Group, parking};
+use super::{Group, loans, parking};
 use crate::error::size;
 use crate::shared::{Control, Id, Kind, Space};
 use crate::{Error, Result, Wait};
@@ -63,9 +63,12 @@ fn settled_groups(trim: bool, wait: &Wait<'_>) -> Result<Vec<Group>> {
     groups.retain(|group| group.member.seat().is_ok());
     groups.iter().for_each(|group| group.do_chores(wait));
     parking::drain_for(SETTLE, wait);
-    for group in &groups {
-        group.member.settle(trim, wait)?;
+    groups.iter().try_for_each(|group| group.member.settle(false, wait))?;
+    loans::review(true);
+    for group in groups.iter().filter(|_| trim) {
+        group.member.settle(true, wait)?;
         group.unmap_retired(wait);
+        parking::drain_for(SETTLE, wait);
     }
     Ok(groups)
 }

@@ -1,6 +1,6 @@
 //! References kept for a process that has not opened them yet.
 
-use super::{Group, Hold, Ledger, table_full};
+use super::{Group, Hold, Ledger, loans, table_full};
 use crate::os::Handle;
 use crate::shared::{Control, Id, Kind, Lane, MemberId};
 use crate::{Error, Result, Wait};
@@ -28,9 +28,33 @@ impl Bearer {
         &self.group
     }
 
+    pub(crate) fn seat(&self) -> MemberId {
+        self.seat
+    }
+
     /// What keeps it in that group.
     pub fn handle(&self) -> &Handle {
         &self.handle
+    }
+}
+
+/// A bearer that travels in another group's messages, and so lasts for as long as any of them.
+#[derive(Clone)]
+pub(crate) struct Escort {
+    pub group: Group,
+    pub seat: MemberId,
+}
+
+impl Escort {
+    /// An escort in `group`, and the block of `carrier` that keeps it. Messages in flight share one.
+    pub fn engage(carrier: &Group, group: &Group, wait: &Wait<'_>) -> Result<(Hold, Self)> {
+        if let Some(engaged) = loans::find(|hold, escort: &Self| hold.group == *carrier && escort.group == *group) {
+            return Ok(engaged);
+        }
+        let Bearer { group, seat, handle } = Bearer::new(group)?;
+        let (hold, escort) = (carrier.attach(&handle, Some(group.control().name()), wait)?, Self { group, seat });
+        loans::lend(&hold, Box::new(escort.clone()));
+        Ok((hold, escort))
     }
 }
 
@@ -45,12 +69,10 @@ pub(crate) struct Stub {
 }
 
 impl Stub {
-    pub fn issue(hold: &Hold, bearer: Option<&Bearer>, wait: &Wait<'_>) -> Result<Self> {
-        if bearer.is_some_and(|bearer| bearer.group != hold.group) {
-            return Err(Error::Invalid("the bearer of a ticket must belong to the ticket's group".into()));
-        }
+    /// `bearer` is a seat in the block's group.
+    pub fn issue(hold: &Hold, bearer: Option<MemberId>, wait: &Wait<'_>) -> Result<Self> {
         let tx = hold.group.member.begin(wait)?;
-        let (bearer, serial) = (bearer.map_or(Control::KEEPER, |bearer| bearer.seat), tx.serial());
+        let (bearer, serial) = (bearer.unwrap_or(Control::KEEPER), tx.serial());
         let ticket = tx.issue_ticket(bearer, hold.id, serial).map_err(table_full)?;
         tx.commit();
         Ok(Self { group: hold.group.control().name(), bearer, ticket, serial, block: hold.id })

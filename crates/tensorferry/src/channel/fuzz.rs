@@ -22,7 +22,7 @@ pub fn open_envelope(bytes: &[u8]) -> bool {
     if let Some(at) = envelope.windows(16).position(|window| window == [0xAA; 16]) {
         envelope[at..at + 16].copy_from_slice(&group.control().name().to_ne_bytes());
     }
-    let opened = incoming::open(envelope, blocks, &wait).map(|message| {
+    let opened = incoming::open(envelope, blocks, &mut Default::default(), &wait).map(|message| {
         std::hint::black_box(message.body.to_vec());
         // Strides of zero make any shape fit a block.
         let tensors = message

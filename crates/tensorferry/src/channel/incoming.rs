@@ -1,15 +1,62 @@
 //! Turning an envelope and its blocks back into items.
 
+use rustc_hash::FxHashMap;
+
 use super::message::Envelope;
 use super::wire::{MALFORMED, Reader, tag};
 use super::{Body, Item, Message, Queue};
-use crate::arena::{Block, Hold};
-use crate::shared::Space;
-use crate::tensor::Tensor;
-use crate::{Result, Wait};
+use crate::arena::{Block, Group, Hold};
+use crate::cuda::Gpu;
+use crate::os::Handle;
+use crate::shared::{Id, Space};
+use crate::tensor::{Device, Tensor};
+use crate::{Error, Result, Wait};
+
+/// What a consumer does for a message before taking it, so that a failure leaves it in the queue.
+#[derive(Default)]
+pub(super) struct Preparations {
+    /// The GPU through which to use the others' memory, where it can reach that.
+    pub gpu: Option<&'static Gpu>,
+    /// By block: its hold, which keeps the id from being reused, and the handle that it carries.
+    handles: FxHashMap<Id, (Hold, Option<Handle>)>,
+    joined: Vec<Group>,
+}
+
+impl Preparations {
+    pub fn new(gpu: Option<&'static Gpu>) -> Self {
+        Self { gpu, ..Self::default() }
+    }
+
+    pub fn has_handle(&self, id: Id) -> bool {
+        self.handles.contains_key(&id)
+    }
+
+    /// Maps a block, fetches the handle that it carries, or joins the group that it bears tickets for.
+    pub fn prepare(&mut self, hold: Hold, wait: &Wait<'_>) -> Result<()> {
+        if hold.space() != Space::HANDLE {
+            return hold.map_for(self.gpu, wait).map(drop);
+        }
+        let handle = match hold.group.control().segment_of(hold.id).bears_for().map(|name| Group::join(name, wait)) {
+            None => Some(hold.attachment(wait)?),
+            // The message can never be opened, which taking it reports.
+            Some(Err(Error::KeeperLost)) => None,
+            Some(group) => {
+                self.joined.push(group?);
+                None
+            }
+        };
+        self.handles.insert(hold.id, (hold, handle));
+        Ok(())
+    }
+}
 
 /// Opens a message that has been taken. An empty `record` stands for an envelope in the last block.
-pub(super) fn open(record: Vec<u8>, mut blocks: Vec<Hold>, wait: &Wait<'_>) -> Result<Message> {
+pub(super) fn open(
+    record: Vec<u8>,
+    mut blocks: Vec<Hold>,
+    prepared: &mut Preparations,
+    wait: &Wait<'_>,
+) -> Result<Message> {
     let envelope = if record.is_empty() {
         let hold = blocks.pop().filter(|hold| hold.space() == Space::HOST).ok_or(MALFORMED)?;
         Envelope::Spilled { span: hold.span(wait)?, _hold: hold }
@@ -20,7 +67,7 @@ pub(super) fn open(record: Vec<u8>, mut blocks: Vec<Hold>, wait: &Wait<'_>) -> R
     let (count, body_len) = (reader.value::<u32>()?, reader.value()?);
     let mut items = smallvec::SmallVec::new();
     for _ in 0..count {
-        items.push(read_item(&mut reader, &mut blocks, wait)?);
+        items.push(read_item(&mut reader, &mut blocks, prepared, wait)?);
     }
     let start = envelope.len() - reader.0.len();
     let range = start..start + reader.bytes(body_len)?.len();
@@ -31,6 +78,7 @@ pub(super) fn open(record: Vec<u8>, mut blocks: Vec<Hold>, wait: &Wait<'_>) -> R
 pub(super) fn read_item(
     reader: &mut Reader<'_>,
     blocks: &mut impl Iterator<Item = Hold>,
+    prepared: &mut Preparations,
     wait: &Wait<'_>,
 ) -> Result<Item> {
     let (hold, tag) = match reader.value()? {
@@ -41,15 +89,21 @@ pub(super) fn read_item(
     match tag {
         tag::TENSOR if hold.space() == Space::HOST || hold.space().is_gpu() => {
             let (layout, placement) = reader.tensor()?;
-            let span = hold.span(wait)?;
+            let span = hold.map_for(prepared.gpu, wait)?;
             let block = Block::expose(hold, span);
             if placement.shared {
                 block.share();
             }
-            Ok(Tensor::in_block(block, placement.offset, layout)?.read_only_if(placement.read_only).into())
+            let tensor = Tensor::in_block(block, placement.offset, layout)?.read_only_if(placement.read_only);
+            match tensor.device().gpu(wait)? {
+                Some(gpu) => tensor.assume_on(Device::Cuda(gpu.or_peer(prepared.gpu).index), wait).map(Item::Tensor),
+                None => Ok(tensor.into()),
+            }
         }
         tag::QUEUE => Queue::over(hold, wait).map(Item::Queue),
-        tag::HANDLE => hold.attachment(wait).map(Item::Handle),
+        tag::HANDLE => {
+            prepared.handles.remove(&hold.id).and_then(|(_, handle)| handle).map(Item::Handle).ok_or(MALFORMED)
+        }
         _ => Err(MALFORMED),
     }
 }

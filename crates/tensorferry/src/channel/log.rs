@@ -7,6 +7,7 @@
 //! A record is its length (u32), its number of blocks (u32) and its bytes. The last in a chunk is
 //! a jump, which names the next chunk. Everything here is an attempt: it never sleeps.
 
+use super::incoming::Preparations;
 use crate::arena::{Group, Hold, Ledger, Span, Stall, table_full};
 use crate::shared::{End, Fence, FenceState, Id, Kind, Lane, MAX_CLAIMS, Position, QueueHeader, Space, Tx};
 use crate::testing::kill_point;
@@ -42,16 +43,16 @@ pub(super) enum Popped<'a> {
     /// Taken, but its GPU copies will never finish.
     Lost(#[allow(dead_code, reason = "released when dropped")] Vec<Hold>),
     Empty,
-    /// The next message has a block in a segment that must be mapped first.
-    Unmapped(Hold, Receipt),
+    /// The next message has a block that needs [`Preparations`].
+    Unprepared(Hold, Receipt),
     /// The next message's GPU copies have not finished.
     Pending(&'a Fence, Position),
 }
 
 /// What a consumer is about to do with the next message.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Purpose {
-    Receive,
+#[derive(Clone, Copy)]
+pub(super) enum Purpose<'a> {
+    Receive(&'a Preparations),
     /// Drop it, whether or not it is ready, provided that it is this one.
     Discard(Receipt),
 }
@@ -145,7 +146,7 @@ impl Log {
 
     /// Takes the next message, if this process can use it at once.
     #[inline]
-    pub fn pop(&self, purpose: Purpose) -> Result<Popped<'_>, Stall<'_>> {
+    pub fn pop(&self, purpose: Purpose<'_>) -> Result<Popped<'_>, Stall<'_>> {
         // The ledger comes first in the order of locks, and most messages do without it.
         match self.pop_with(None, purpose)? {
             Some(popped) => Ok(popped),
@@ -155,20 +156,18 @@ impl Log {
     }
 
     #[inline]
-    fn pop_with(&self, ledger: Option<&mut Ledger>, purpose: Purpose) -> Result<Option<Popped<'_>>, Stall<'_>> {
+    fn pop_with(&self, ledger: Option<&mut Ledger>, purpose: Purpose<'_>) -> Result<Option<Popped<'_>>, Stall<'_>> {
         let (group, header) = (&self.hold.group, self.header());
         let seat = group.member.seat()?;
         let _turn = header.lock(End::Head).try_lock(seat).ok_or(Stall::Busy(header.lock(End::Head)))?;
         let mut head = header.position(End::Head);
-        if !header.can_advance(End::Head)
-            || ![Purpose::Receive, Purpose::Discard(Receipt(head.count()))].contains(&purpose)
-        {
+        if !header.can_advance(End::Head) || matches!(purpose, Purpose::Discard(receipt) if receipt.0 != head.count()) {
             return Ok(Some(Popped::Empty));
         }
-        // SAFETY: `chunk` has checked that a record's header fits, and producers write nothing before the tail.
         let read = |head: Position| {
-            self.chunk(head)
-                .map(|chunk| (chunk, unsafe { ((chunk.address + head.offset()) as *const [u32; 2]).read() }))
+            let chunk = self.chunk(head)?;
+            // SAFETY: `chunk` has checked that a record's header fits, and producers write nothing before the tail.
+            Ok::<_, Stall<'_>>((chunk, unsafe { ((chunk.address + head.offset()) as *const [u32; 2]).read() }))
         };
         let (mut chunk, [mut len, mut claims]) = read(head)?;
         if len == JUMP {
@@ -180,11 +179,9 @@ impl Log {
             return Err(BAD_RECORD.into());
         }
         let end = Position::new(head.chunk(), head.offset() + record_size(len), head.count() + 1);
+        let start = (chunk.address + head.offset() + RECORD_HEADER) as *const u8;
         // SAFETY: the record is checked to lie in the chunk.
-        let copy = || {
-            unsafe { std::slice::from_raw_parts((chunk.address + head.offset() + RECORD_HEADER) as *const u8, len) }
-                .to_vec()
-        };
+        let copy = || unsafe { std::slice::from_raw_parts(start, len) }.to_vec();
         if claims == 0 {
             let record = copy();
             header.advance(End::Head, end);
@@ -197,8 +194,9 @@ impl Log {
         if ids.len() != claims {
             return Err(BAD_RECORD.into());
         }
-        for &id in ids.iter().filter(|_| purpose == Purpose::Receive) {
-            match self.fence(&tx, id) {
+        for &id in &ids {
+            let Purpose::Receive(prepared) = purpose else { break };
+            match self.fence(&tx, id, prepared) {
                 Ok(Some(fence)) if fence.state() == FenceState::Pending => {
                     return Ok(Some(Popped::Pending(fence, head)));
                 }
@@ -207,7 +205,7 @@ impl Log {
                     // Held, so that its segment cannot be retired while it is being mapped.
                     tx.hold(seat, id);
                     tx.commit();
-                    return Ok(Some(Popped::Unmapped(ledger.adopt(group, id), Receipt(head.count()))));
+                    return Ok(Some(Popped::Unprepared(ledger.adopt(group, id), Receipt(head.count()))));
                 }
                 Err(stall) => return Err(stall),
             }
@@ -218,11 +216,15 @@ impl Log {
         Ok(Some(if lost { Popped::Lost(blocks) } else { Popped::Taken { record, blocks } }))
     }
 
-    /// Checks that block `id` is mapped, if it needs to be, and returns it if it is a fence.
-    fn fence(&self, tx: &Tx<'_>, id: Id) -> Result<Option<&Fence>, Stall<'static>> {
+    /// Checks that block `id` has been prepared, and returns it if it is a fence.
+    fn fence(&self, tx: &Tx<'_>, id: Id, prepared: &Preparations) -> Result<Option<&Fence>, Stall<'static>> {
         let space = tx.segment_of(id).space();
         if space == Space::HANDLE {
-            return Ok(None);
+            return if prepared.has_handle(id) {
+                Ok(None)
+            } else {
+                Err(Stall::Unmapped(tx.descriptor(id).segment.get()))
+            };
         }
         let span = self.hold.group.span(id)?;
         // SAFETY: fence segments stay mapped for as long as the group, and a fence consists of atomics.

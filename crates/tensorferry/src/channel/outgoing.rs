@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 use super::log::{MAX_RECORD, Record};
 use super::wire::{Placement, Write, tag};
 use super::{Item, Sending, ticket};
-use crate::arena::{Bearer, Block, Group, Hold, SendFence};
+use crate::arena::{Block, Escort, Group, Hold, SendFence, Stub};
 use crate::cuda::Gpu;
 use crate::shared::{Id, MAX_CLAIMS, Space};
 use crate::tensor::{Layout, Plan, SMALL, Tensor, copy_bytes};
@@ -32,7 +32,7 @@ pub(super) struct Outgoing<'a> {
     /// Blocks that no item names.
     extras: Vec<Hold>,
     fences: Vec<(SendFence, Copies)>,
-    bearers: Vec<Bearer>,
+    escorts: Vec<Escort>,
 }
 
 impl<'a> Outgoing<'a> {
@@ -40,9 +40,9 @@ impl<'a> Outgoing<'a> {
         let mut head = Vec::with_capacity(256);
         head.extend(u32::try_from(items.len()).map_err(|_| too_many_blocks())?.to_ne_bytes());
         head.extend(body.len().to_ne_bytes());
-        let (claims, holds, extras, fences, bearers) = Default::default();
+        let (claims, holds, extras, fences, escorts) = Default::default();
         let mut message =
-            Self { group, head, body, spilled: false, uses_gpu: false, claims, holds, extras, fences, bearers };
+            Self { group, head, body, spilled: false, uses_gpu: false, claims, holds, extras, fences, escorts };
         for item in items {
             match item {
                 Item::Tensor(tensor) => message.add_tensor(tensor, sending, wait)?,
@@ -51,7 +51,7 @@ impl<'a> Outgoing<'a> {
                     message.head.push(tag::QUEUE);
                 }
                 Item::Handle(handle) => {
-                    message.claim(Arc::new(group.attach(handle, wait)?));
+                    message.claim(Arc::new(group.attach(handle, None, wait)?));
                     message.head.push(tag::HANDLE);
                 }
             }
@@ -72,6 +72,9 @@ impl<'a> Outgoing<'a> {
     fn add_tensor(&mut self, tensor: &Tensor, sending: Sending, wait: &Wait<'_>) -> Result<()> {
         let gpu = tensor.device().gpu(wait)?;
         let fence = gpu.map(|gpu| self.fence_for(gpu, tensor, wait)).transpose()?;
+        if fence.is_some() {
+            tensor.order_before(tensor.stream(), wait)?;
+        }
         if let Some(block) = tensor.reference(sending == Sending::Copy) {
             return self.add_reference(tensor, block, gpu, wait);
         }
@@ -88,8 +91,7 @@ impl<'a> Outgoing<'a> {
             }
             return Ok(());
         }
-        let space = gpu.map_or(Ok(Space::HOST), |gpu| self.group.space_of(gpu, wait))?;
-        let allocation = self.group.allocate(space, packed.nbytes(), wait)?;
+        let allocation = self.group.allocate_on(gpu, packed.nbytes(), wait)?;
         let (address, warm) = (allocation.span.address, allocation.warm);
         let hold = Arc::new(allocation.into_parts().0);
         self.head.tensor(&packed, Placement { offset: 0, shared: false, read_only: false });
@@ -112,7 +114,7 @@ impl<'a> Outgoing<'a> {
     ) -> Result<()> {
         if let Some(gpu) = gpu.filter(|_| block.hold().group != *self.group) {
             // A block of this group on that GPU keeps the message from consumers that lack the GPU.
-            self.extras.push(self.group.allocate(self.group.space_of(gpu, wait)?, 0, wait)?.into_parts().0);
+            self.extras.push(self.group.allocate_on(Some(gpu), 0, wait)?.into_parts().0);
         }
         self.refer_to(block.hold(), wait)?;
         self.head.tensor(tensor.layout(), ticket::placement(tensor, &block));
@@ -127,13 +129,13 @@ impl<'a> Outgoing<'a> {
             return Ok(());
         }
         // The message carries a member of the other group, which keeps both that group and the ticket alive.
-        if self.bearers.iter().all(|bearer| *bearer.group() != hold.group) {
-            let bearer = Bearer::new(&hold.group)?;
-            self.extras.push(self.group.attach(bearer.handle(), wait)?);
-            self.bearers.push(bearer);
+        if self.escorts.iter().all(|escort| escort.group != hold.group) {
+            let (block, escort) = Escort::engage(self.group, &hold.group, wait)?;
+            self.extras.push(block);
+            self.escorts.push(escort);
         }
-        let bearer = self.bearers.iter().find(|bearer| *bearer.group() == hold.group);
-        self.head.stub(crate::arena::Stub::issue(hold, bearer, wait)?);
+        let seat = self.escorts.iter().find(|escort| escort.group == hold.group).map(|escort| escort.seat);
+        self.head.stub(Stub::issue(hold, seat, wait)?);
         Ok(())
     }
 

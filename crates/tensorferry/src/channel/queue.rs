@@ -3,12 +3,13 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::incoming::Preparations;
 use super::log::{Log, Popped, Purpose, Pushed};
 use super::outgoing::Outgoing;
 use super::{Item, Message, Sending, incoming};
 use crate::arena::{Group, Hold};
 use crate::shared::{End, Fence, FenceState, Position, Space};
-use crate::{Error, Receipt, Result, Wait, wait};
+use crate::{Device, Error, Receipt, Result, Wait, wait};
 
 /// With no keeper to say that its sender has died, a GPU copy that takes this long is given up on.
 const ORPHANED_FENCE: Duration = Duration::from_secs(5);
@@ -111,14 +112,20 @@ impl Queue {
     ///
     /// After [`Error::Timeout`], [`Error::Interrupted`] or [`Error::Undeliverable`], nothing was taken.
     pub fn get(&self, wait: &Wait<'_>) -> Result<Message> {
-        let group = self.group();
+        self.get_on(Device::Cpu, wait)
+    }
+
+    /// As [`Self::get`], for a consumer that works on `device`. Tensors on GPUs that it can reach arrive
+    /// as its own, over their memory and with no context there. [`Tensor::deliver`](crate::Tensor::deliver) brings the rest.
+    pub fn get_on(&self, device: Device, wait: &Wait<'_>) -> Result<Message> {
+        let (group, mut prepared) = (self.group(), Preparations::new(device.gpu(wait)?));
         group.do_chores(wait);
         let mut pending_since = None;
         loop {
-            match group.retry(wait, || self.0.pop(Purpose::Receive))? {
+            match group.retry(wait, || self.0.pop(Purpose::Receive(&prepared)))? {
                 Popped::Taken { record, blocks } => {
                     self.0.header().moved(End::Head).notify();
-                    return incoming::open(record, blocks, &wait.unlimited());
+                    return incoming::open(record, blocks, &mut prepared, &wait.unlimited());
                 }
                 Popped::Lost(_) => {
                     self.0.header().moved(End::Head).notify();
@@ -128,11 +135,11 @@ impl Queue {
                 Popped::Pending(fence, head) => {
                     self.await_fence(fence, head, *pending_since.get_or_insert_with(Instant::now), wait)?
                 }
-                Popped::Unmapped(hold, receipt) => match hold.span(wait) {
+                Popped::Unprepared(hold, receipt) => match prepared.prepare(hold, wait) {
                     Err(cause @ (Error::NoCuda(_) | Error::Cuda { .. })) => {
                         return Err(Error::Undeliverable { cause: cause.into(), receipt });
                     }
-                    mapped => drop(mapped?),
+                    outcome => outcome?,
                 },
             }
         }

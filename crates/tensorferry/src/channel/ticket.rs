@@ -1,8 +1,9 @@
 //! Handing a queue or a shared tensor to a process by any route that carries bytes.
 
+use super::incoming::Preparations;
 use super::wire::{Placement, Reader, Write, tag};
 use super::{Item, incoming};
-use crate::arena::{Bearer, Block, Stub};
+use crate::arena::{Bearer, Block, Hold, Stub};
 use crate::tensor::Tensor;
 use crate::{Error, Result, Wait};
 
@@ -29,20 +30,20 @@ impl Ticket {
     /// Issues a ticket for `item`. For a tensor on a GPU, it first waits for the tensor's stream.
     pub fn new(item: &Item, bearer: Option<&Bearer>, wait: &Wait<'_>) -> Result<Self> {
         let mut bytes = Vec::new();
+        let issue = |hold: &Hold| match bearer {
+            Some(bearer) if *bearer.group() != hold.group => {
+                Err(Error::Invalid("the bearer of a ticket must belong to the ticket's group".into()))
+            }
+            _ => Stub::issue(hold, bearer.map(Bearer::seat), wait),
+        };
         match item {
             Item::Queue(queue) => {
-                bytes.stub(Stub::issue(queue.hold(), bearer, wait)?);
+                bytes.stub(issue(queue.hold())?);
                 bytes.push(tag::QUEUE);
             }
             Item::Tensor(tensor) if let Some(block) = tensor.block() => {
-                if let Some(gpu) = tensor.device().gpu(wait)? {
-                    wait.detached(|| {
-                        gpu.bind().and_then(|bound| {
-                            bound.refuse_capture(tensor.stream()).and_then(|()| bound.synchronise(tensor.stream()))
-                        })
-                    })?;
-                }
-                bytes.stub(Stub::issue(block.hold(), bearer, wait)?);
+                tensor.synchronise(wait)?;
+                bytes.stub(issue(block.hold())?);
                 bytes.tensor(tensor.layout(), placement(tensor, &block));
             }
             _ => return Err(Error::Invalid("only a queue or a tensor in shared memory can have a ticket".into())),
@@ -52,7 +53,7 @@ impl Ticket {
 
     /// Opens the ticket, joining its group if need be.
     pub fn open(&self, wait: &Wait<'_>) -> Result<Item> {
-        incoming::read_item(&mut Reader(&self.0), &mut std::iter::empty(), wait)
+        incoming::read_item(&mut Reader(&self.0), &mut std::iter::empty(), &mut Preparations::default(), wait)
     }
 }
 

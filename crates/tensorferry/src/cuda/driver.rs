@@ -40,16 +40,17 @@ impl Driver {
         DRIVER.get()?.as_ref().ok().filter(|driver| driver.fork_depth == os::fork_depth())
     }
 
+    /// The driver, if anyone in this process has initialised it. Otherwise the process can still fork and use CUDA.
+    pub fn if_initialised() -> Option<&'static Self> {
+        Self::in_use().or_else(|| {
+            let (table, mut count) = (table().ok()?, 0);
+            // SAFETY: `count` is valid for a write.
+            unsafe { call!(table, cuDeviceGetCount(&mut count)) }.and_then(|()| Self::get()).ok()
+        })
+    }
+
     fn load() -> Result<Self, String> {
-        let unusable = |error: libloading::Error| {
-            let cause = std::error::Error::source(&error).map_or(error.to_string(), ToString::to_string);
-            format!("this process has no usable CUDA driver: {cause}")
-        };
-        // SAFETY: the library is the driver, and is leaked so that the table stays valid.
-        let table: &'static Table = unsafe {
-            let library = Box::leak(Box::new(libloading::Library::new(os::CUDA_DRIVER).map_err(unusable)?));
-            Box::leak(Box::new(Table::load(library).map_err(unusable)?))
-        };
+        let table = table()?;
         let mut count = 0;
         // SAFETY: `count` is valid for a write.
         let started = unsafe { call!(table, cuInit(0)).and_then(|()| call!(table, cuDeviceGetCount(&mut count))) };
@@ -59,6 +60,21 @@ impl Driver {
             Err(error) => Err(format!("this process can use no GPU: {error}")),
         }
     }
+}
+
+/// Loads the library, which does nothing else.
+fn table() -> Result<&'static Table, String> {
+    static TABLE: OnceLock<Result<Table, String>> = OnceLock::new();
+    let load = || {
+        let path = std::env::var_os("TENSORFERRY_CUDA_DRIVER").unwrap_or(os::CUDA_DRIVER.into());
+        // SAFETY: the library is the driver, and is leaked so that the table stays valid.
+        unsafe { libloading::Library::new(&path).and_then(|library| Table::load(Box::leak(Box::new(library)))) }
+            .map_err(|error| {
+                let cause = std::error::Error::source(&error).map_or(error.to_string(), ToString::to_string);
+                format!("this process has no usable CUDA driver: {cause}")
+            })
+    };
+    os::without_fork(|| TABLE.get_or_init(load)).as_ref().map_err(String::clone)
 }
 
 impl Table {

@@ -13,12 +13,13 @@ pub(crate) struct Gpu {
     pub(super) device: c_int,
     pub index: u32,
     pub uuid: [u8; 16],
-    /// Retained on first use and never released, like the three objects in it.
+    /// Retained on first use and never released, like the objects in it.
     context: Once,
     /// Covers all the work that the context had at the last [`Gpu::mark`].
     mark: Once,
     /// Always idle, so that asking about it reports nothing but a fault.
     probe: Once,
+    pub(super) copies: Once,
     pub(super) gather: Once,
 }
 
@@ -54,8 +55,8 @@ impl Gpu {
             call!(table, cuDeviceGet(&mut device, index))?;
             call!(table, cuDeviceGetUuid_v2(&mut uuid, device))?;
         }
-        let [context, mark, probe, gather] = Default::default();
-        Ok(Self { table, device, index: index as u32, uuid, context, mark, probe, gather })
+        let [context, mark, probe, copies, gather] = Default::default();
+        Ok(Self { table, device, index: index as u32, uuid, context, mark, probe, copies, gather })
     }
 
     pub fn by_index(index: u32) -> Result<&'static Self> {
@@ -79,12 +80,18 @@ impl Gpu {
 
     /// The GPUs on which this process has a context, whoever made it; none if we never used the driver.
     pub fn active() -> impl Iterator<Item = &'static Self> {
-        Driver::in_use().into_iter().flat_map(|driver| &driver.gpus).filter(|gpu| {
-            let (mut flags, mut active) = (0, 0);
-            // SAFETY: both outputs are valid for writes.
-            unsafe { call!(gpu.table, cuDevicePrimaryCtxGetState(gpu.device, &mut flags, &mut active)) }.is_ok()
-                && active != 0
-        })
+        Self::active_among(|_| true)
+    }
+
+    pub fn active_among(among: impl Fn(&&Self) -> bool) -> impl Iterator<Item = &'static Self> {
+        Driver::in_use().into_iter().flat_map(|driver| &driver.gpus).filter(move |gpu| among(gpu) && gpu.is_active())
+    }
+
+    pub fn is_active(&self) -> bool {
+        let (mut flags, mut active) = (0, 0);
+        // SAFETY: both outputs are valid for writes.
+        unsafe { call!(self.table, cuDevicePrimaryCtxGetState(self.device, &mut flags, &mut active)) }.is_ok()
+            && active != 0
     }
 
     fn context(&self) -> Result<Object> {

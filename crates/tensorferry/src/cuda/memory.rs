@@ -36,6 +36,13 @@ impl Gpu {
         Ok(bytes)
     }
 
+    /// Gives this GPU access to a whole [`DeviceMapping`]. It needs no context.
+    pub fn allow(&self, base: usize, len: usize) -> Result<()> {
+        let access = MemAccessDesc { location: self.location(), flags: table::MEM_ACCESS_FLAGS_PROT_READWRITE };
+        // SAFETY: the description is valid, and the driver checks the range.
+        unsafe { call!(self.table, cuMemSetAccess(base as Address, len, &access, 1)) }
+    }
+
     /// The GPU's free and total bytes.
     pub fn memory(&'static self) -> Result<(usize, usize)> {
         let (_bound, mut free, mut total) = (self.bind()?, 0, 0);
@@ -71,9 +78,9 @@ pub(crate) struct DeviceMapping {
 }
 
 impl DeviceMapping {
+    /// Maps it with the context of `gpu`, which need not be the GPU that it is on.
     pub fn new(gpu: &'static Gpu, handle: &os::Handle, len: usize) -> Result<Self> {
         let (_bound, mut base, mut memory) = (gpu.bind()?, 0, 0);
-        let access = MemAccessDesc { location: gpu.location(), flags: table::MEM_ACCESS_FLAGS_PROT_READWRITE };
         // SAFETY: the pointers are valid, and the range is reserved before it is mapped.
         unsafe {
             call!(gpu.table, cuMemAddressReserve(&mut base, len, 0, 0, 0))?;
@@ -84,9 +91,7 @@ impl DeviceMapping {
             )?;
             let mapped = call!(gpu.table, cuMemMap(base, len, 0, memory, 0));
             (gpu.table.cuMemRelease)(memory);
-            mapped?;
-            call!(gpu.table, cuMemSetAccess(base, len, &access, 1))?;
-            Ok(mapping)
+            mapped.map(|()| mapping)
         }
     }
 

@@ -1,11 +1,13 @@
-//! The CUDA driver, loaded when first needed.
+//! The CUDA driver, loaded when first needed: from `TENSORFERRY_CUDA_DRIVER`, or else the system's.
 //!
 //! `table` has the raw functions, `driver` turns their results into errors, and the rest are
 //! owning types. Every call that needs a context binds the GPU's primary one and then restores
 //! what was current, including none.
 
 mod capture;
+mod discovery;
 mod driver;
+mod event;
 mod gpu;
 mod memory;
 mod stream;
@@ -13,6 +15,8 @@ mod table;
 
 pub(crate) use capture::unless_capturing;
 pub use capture::{capture_ended, capture_started};
+pub use discovery::{active_contexts, bound_device, device_count, is_initialised};
+pub(crate) use event::Event;
 pub(crate) use gpu::Gpu;
 pub(crate) use memory::{DeviceMapping, Pinning, create_memory};
 pub use stream::Stream;

@@ -15,7 +15,7 @@ const GATHER_BLOCKS: u64 = 1 << 16;
 
 /// A `CUstream` of a GPU's primary context. The default is the legacy default stream.
 #[derive(Clone, Copy, PartialEq, Eq, Debug, Default)]
-pub struct Stream(usize);
+pub struct Stream(pub(super) usize);
 
 impl Stream {
     /// Wraps a stream handle.
@@ -23,22 +23,35 @@ impl Stream {
     /// # Safety
     /// The stream must outlive every call that is given this value.
     pub unsafe fn from_raw(raw: usize) -> Self {
-        Self(raw)
+        // 1 is the explicit name of the legacy default stream.
+        Self(if raw == 1 { 0 } else { raw })
     }
 }
 
 impl Bound {
-    /// Fails if work queued on `stream` would be captured into a graph rather than run.
-    pub fn refuse_capture(&self, stream: Stream) -> Result<()> {
+    /// Whether work queued on `stream` would be captured into a graph, or break one, rather than run.
+    pub fn is_capturing(&self, stream: Stream) -> Result<bool> {
         let mut status = 0;
         // SAFETY: the output is valid for a write.
         match unsafe { call!(self.gpu.table, cuStreamIsCapturing(stream.0, &mut status)) } {
-            Ok(()) if status == 0 => Ok(()),
-            Ok(()) | Err(Error::Cuda { code: table::ERROR_STREAM_CAPTURE_IMPLICIT, .. }) => Err(Error::Invalid(
-                "a CUDA tensor cannot be copied or sent during a CUDA graph capture; do it after the capture".into(),
-            )),
-            failed => failed,
+            Err(Error::Cuda { code: table::ERROR_STREAM_CAPTURE_IMPLICIT, .. }) => Ok(true),
+            asked => asked.map(|()| status != 0),
         }
+    }
+
+    pub fn refuse_capture(&self, stream: Stream) -> Result<()> {
+        const TEXT: &str =
+            "a CUDA tensor cannot be copied or sent during a CUDA graph capture; do it after the capture";
+        if self.is_capturing(stream)? { Err(Error::Invalid(TEXT.into())) } else { Ok(()) }
+    }
+
+    /// A stream of our own, for copies that need wait for nothing of the caller's.
+    pub fn own_stream(&self) -> Result<Stream> {
+        // SAFETY: the output is valid for a write.
+        self.gpu
+            .copies
+            .get(|stream| unsafe { call!(self.gpu.table, cuStreamCreate(stream, table::STREAM_NON_BLOCKING)) })
+            .map(Stream)
     }
 
     /// Queues a copy of `len` bytes, each side being on a GPU or on the host.

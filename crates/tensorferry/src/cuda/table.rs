@@ -1,4 +1,4 @@
-//! The driver's functions, structures and constants, as `cuda.h` has them.
+//! The driver's functions, structures and constants, as `cuda.h` has them. `tests/test_cuda_header.py` compares the two.
 
 #![allow(non_snake_case)]
 
@@ -24,6 +24,11 @@ pub(super) const MEMHOSTREGISTER_DEVICEMAP: c_uint = 2;
 pub(super) const MEM_ALLOCATION_TYPE_PINNED: c_int = 1;
 pub(super) const MEM_LOCATION_TYPE_DEVICE: c_int = 1;
 pub(super) const MEM_ACCESS_FLAGS_PROT_READWRITE: c_int = 3;
+pub(super) const MEMORYTYPE_DEVICE: c_int = 2;
+pub(super) const POINTER_ATTRIBUTE_MEMORY_TYPE: c_int = 2;
+pub(super) const POINTER_ATTRIBUTE_DEVICE_ORDINAL: c_int = 9;
+pub(super) const POINTER_ATTRIBUTE_ACCESS_FLAGS: c_int = 16;
+pub(super) const POINTER_ATTRIBUTE_ACCESS_FLAG_READWRITE: c_int = 3;
 pub(super) const MEM_ALLOC_GRANULARITY_MINIMUM: c_int = 0;
 
 #[repr(C)]
@@ -77,19 +82,25 @@ table! {
     cuDeviceGetCount(*mut c_int);
     cuDeviceGet(*mut c_int, c_int);
     cuDeviceGetUuid_v2(*mut [u8; 16], c_int);
+    cuDeviceCanAccessPeer(*mut c_int, c_int, c_int);
     cuDevicePrimaryCtxRetain(*mut Object, c_int);
     cuDevicePrimaryCtxGetState(c_int, *mut c_uint, *mut c_int);
     cuCtxPushCurrent_v2(Object);
     cuCtxPopCurrent_v2(*mut Object);
+    cuCtxGetDevice(*mut c_int);
     cuCtxSynchronize();
     cuThreadExchangeStreamCaptureMode(*mut c_int);
     cuStreamCreate(*mut Object, c_uint);
     cuStreamQuery(Object);
     cuStreamSynchronize(Object);
+    cuStreamWaitEvent(Object, Object, c_uint);
     cuStreamIsCapturing(Object, *mut c_int);
     cuStreamWriteValue32_v2(Object, Address, u32, c_uint);
     cuEventCreate(*mut Object, c_uint);
+    cuEventRecord(Object, Object);
     cuEventQuery(Object);
+    cuEventDestroy_v2(Object);
+    cuPointerGetAttribute(*mut c_void, c_int, Address);
     cuMemcpyAsync(Address, Address, usize, Object);
     cuMemGetInfo_v2(*mut usize, *mut usize);
     cuMemHostRegister_v2(usize, usize, c_uint);

@@ -1,11 +1,14 @@
 //! What the keeper does for a member that has died.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::vault::Vault;
 use crate::os::{self, Handle, Pollable};
 use crate::shared::{Control, Id, MemberId};
 use crate::testing::kill_point;
+
+/// A process that is still there after this long has executed another program, which ended its GPU work.
+const QUARANTINE_LIMIT: Duration = Duration::from_secs(30);
 
 /// What a dead member has left to release.
 pub(super) struct Estate {
@@ -13,6 +16,7 @@ pub(super) struct Estate {
     held: Vec<Id>,
     /// Present while the member's GPU work may still be running, which outlasts its connection.
     quarantine: Option<Handle>,
+    opened: Instant,
 }
 
 impl Estate {
@@ -23,12 +27,13 @@ impl Estate {
         for queue in control.held_by(member).filter_map(|id| vault.queue(control, id)) {
             queue.repair(member);
         }
-        Self { member, held: Vec::new(), quarantine: exit_watch }
+        Self { member, held: Vec::new(), quarantine: exit_watch, opened: Instant::now() }
     }
 
     /// Releases what it can without waiting, and says whether everything is released.
     pub fn settle(&mut self, control: &Control, vault: &Vault) -> bool {
-        if self.quarantine.as_ref().is_some_and(|watch| os::wait_for_any(&[watch.as_fd()], Duration::ZERO) == [false]) {
+        let is_running = |watch: &Handle| os::wait_for_any(&[watch.as_fd()], Duration::ZERO) == [false];
+        if self.quarantine.as_ref().is_some_and(is_running) && self.opened.elapsed() < QUARANTINE_LIMIT {
             return false;
         }
         self.quarantine = None;

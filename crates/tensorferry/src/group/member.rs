@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use super::keeper;
 use super::protocol::{self, PACKET, Reply, Request, Unreadable};
 use crate::error::During;
-use crate::os::{self, Guarded, Handle, Link, Pollable, Received};
+use crate::os::{self, Guarded, Handle, Link, Pollable, Presence, Received};
 use crate::shared::{Control, Lock, MemberId, Region, Tx, VERSION};
 use crate::testing::kill_point;
 use crate::{Error, Result, Wait};
@@ -39,10 +39,27 @@ impl Enrolment {
     }
 }
 
+struct Lifeline {
+    /// First, so that it has ended by the time that the link closes.
+    _presence: Option<Presence>,
+    link: Link,
+}
+
+impl From<Link> for Lifeline {
+    /// With no descriptor to spare for a presence, the link alone says that this process is alive.
+    fn from(link: Link) -> Self {
+        let presence = Presence::new()
+            .ok()
+            .filter(|(_, handle)| link.send(&Request::WatchPresence.encode(), Some(handle)).is_ok());
+        Self { _presence: presence.map(|(presence, _)| presence), link }
+    }
+}
+
 pub(crate) struct Member {
     pub control: Region,
     seat: AtomicU32,
-    lifeline: Guarded<Link>,
+    /// Absent in a seatless child.
+    lifeline: Guarded<Option<Lifeline>>,
     keeper_lost: AtomicBool,
 }
 
@@ -68,7 +85,12 @@ impl Member {
 
     fn new(control: Region, link: Link) -> Result<Self> {
         let Enrolment { seat, lifeline } = Enrolment::new(&control, link, std::process::id())?;
-        Ok(Self { control, seat: seat.into(), lifeline: Guarded::new(lifeline), keeper_lost: false.into() })
+        Ok(Self {
+            control,
+            seat: seat.into(),
+            lifeline: Guarded::new(Some(lifeline.into())),
+            keeper_lost: false.into(),
+        })
     }
 
     pub fn seat(&self) -> Result<MemberId> {
@@ -83,22 +105,24 @@ impl Member {
         Enrolment::new(&self.control, connect(self.control.name())?, 0)
     }
 
-    /// In a forked child, moves to the seat that the parent took for it. Without one, the child
-    /// keeps the parent's lifeline open, and with it whatever the parent never releases.
+    /// In a forked child, moves to the seat that the parent took for it, if it could.
     pub fn move_to(&self, enrolment: Option<Enrolment>) {
         self.seat.store(enrolment.as_ref().map_or(SEATLESS, |enrolment| enrolment.seat), Relaxed);
         self.lifeline.with(|lifeline| {
-            if let Some(enrolment) = enrolment {
-                self.control.members[enrolment.seat as usize].pid.store(std::process::id(), Relaxed);
-                *lifeline = enrolment.lifeline;
-            }
-            lifeline.adopt();
+            // The parent's goes first, which frees a descriptor.
+            *lifeline = None;
+            *lifeline = enrolment.map(|Enrolment { seat, lifeline }| {
+                self.control.members[seat as usize].pid.store(std::process::id(), Relaxed);
+                lifeline.adopt();
+                lifeline.into()
+            });
         });
     }
 
     /// Asks the kernel whether the keeper is still there.
     pub fn has_keeper(&self) -> bool {
-        if self.lifeline.with(|lifeline| os::wait_for_any(&[lifeline.as_fd()], Duration::ZERO) == [true]) {
+        let is_closed = |lifeline: &Lifeline| os::wait_for_any(&[lifeline.link.as_fd()], Duration::ZERO) == [true];
+        if self.lifeline.with(|lifeline| lifeline.as_ref().is_none_or(is_closed)) {
             self.keeper_lost.store(true, Relaxed);
         }
         self.had_keeper()
@@ -113,7 +137,9 @@ impl Member {
     pub fn request_quarantine(&self) -> Result<()> {
         let watch = os::exit_watch().during("watch this process")?;
         // Without a keeper, nothing is ever released.
-        let _ = self.lifeline.with(|lifeline| lifeline.send(&Request::WatchExit.encode(), Some(&watch)));
+        self.lifeline.with(|lifeline| {
+            drop(lifeline.as_ref().map(|lifeline| lifeline.link.send(&Request::WatchExit.encode(), Some(&watch))))
+        });
         Ok(())
     }
 

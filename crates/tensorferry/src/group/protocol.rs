@@ -21,6 +21,8 @@ pub(super) enum Request {
     Join,
     /// Makes this connection the lifeline of the seat with this token. It has no reply.
     Enrol(u32),
+    /// Carries a handle that tells whether the member can still read its mappings. It has no reply.
+    WatchPresence,
     /// Carries a handle that tells when the member is wholly gone. It has no reply.
     WatchExit,
     /// Carries a segment's handle, to be kept under this key for as long as this connection is
@@ -75,6 +77,7 @@ impl Request {
             Self::Fetch(key) => pack(5, key),
             Self::Settle => pack(6, 0),
             Self::Trim => pack(7, 0),
+            Self::WatchPresence => pack(8, 0),
         }
     }
 
@@ -88,6 +91,7 @@ impl Request {
             (5, key) => Self::Fetch(key),
             (6, 0) => Self::Settle,
             (7, 0) => Self::Trim,
+            (8, 0) => Self::WatchPresence,
             _ => return Err(Unreadable::Malformed),
         })
     }

@@ -7,7 +7,7 @@ use super::estate::Estate;
 use super::protocol::{self, PACKET, Reply, Request};
 use super::vault::Vault;
 use crate::error::During;
-use crate::os::{self, Handle, Link, Listener, Pollable, Received};
+use crate::os::{self, Handle, Link, Listener, Pollable, Presence, Received};
 use crate::shared::{Control, Region, Sweep, Swept};
 use crate::{Error, Result};
 
@@ -15,6 +15,8 @@ use crate::{Error, Result};
 const SWEEP_PERIOD: Duration = Duration::from_secs(3);
 /// How soon work that met a busy lock, or a quarantine, is tried again.
 const RETRY: Duration = Duration::from_millis(2);
+/// How often a member with no lifeline is checked for its death.
+const SILENCE_CHECK: Duration = Duration::from_millis(100);
 /// The longest that a [`Request::Settle`] is kept waiting for such work.
 const SETTLE_LIMIT: Duration = Duration::from_millis(200);
 
@@ -22,6 +24,7 @@ struct Client {
     link: Link,
     /// The token of the seat that this is the lifeline of, or zero.
     token: u32,
+    presence: Option<Handle>,
     exit_watch: Option<Handle>,
     /// The key of a segment that it has deposited, and may be about to enter in the table.
     deposit: u32,
@@ -30,7 +33,7 @@ struct Client {
 
 impl From<Link> for Client {
     fn from(link: Link) -> Self {
-        Self { link, token: 0, exit_watch: None, deposit: 0, settling_since: None }
+        Self { link, token: 0, presence: None, exit_watch: None, deposit: 0, settling_since: None }
     }
 }
 
@@ -39,6 +42,8 @@ struct Server {
     control_handle: Handle,
     listener: Listener,
     clients: Vec<Client>,
+    /// Members that have closed their lifelines, but can still read their tensors.
+    silent: Vec<Client>,
     vault: Vault,
     estates: Vec<Estate>,
     sweep: Option<Sweep>,
@@ -71,6 +76,7 @@ pub(super) fn serve(founder: Link) -> Result<()> {
         control_handle,
         listener,
         clients,
+        silent: Vec::new(),
         vault: Vault::default(),
         estates: Vec::new(),
         sweep: None,
@@ -84,15 +90,18 @@ pub(super) fn serve(founder: Link) -> Result<()> {
 impl Server {
     fn run(&mut self) {
         let (mut pause, mut can_accept) = (Duration::ZERO, true);
-        while !self.clients.is_empty() {
+        while !(self.clients.is_empty() && self.silent.is_empty()) {
             let mut sources: Vec<_> = self.clients.iter().map(|client| client.link.as_fd()).collect();
             sources.extend(can_accept.then(|| self.listener.as_fd()));
             let ready = os::wait_for_any(&sources, pause);
             for index in (0..self.clients.len()).rev() {
                 if ready[index] && !self.answer(index) {
-                    let client = self.clients.swap_remove(index);
-                    self.bury(client);
+                    self.silent.push(self.clients.swap_remove(index));
                 }
+            }
+            let has_gone = |client: &mut Client| !client.presence.as_ref().is_some_and(Presence::lasts);
+            for client in self.silent.extract_if(.., has_gone).collect::<Vec<_>>() {
+                self.bury(client);
             }
             // After the closes: a member that connected for its child and then died leaves the group alive.
             can_accept = self.accept();
@@ -134,6 +143,10 @@ impl Server {
                 (Ok(Request::Deposit(_)), None) => (Reply::Full, None),
                 (Ok(Request::Enrol(token)), _) if client.token == 0 => {
                     client.token = token;
+                    continue;
+                }
+                (Ok(Request::WatchPresence), handle) => {
+                    client.presence = handle;
                     continue;
                 }
                 (Ok(Request::WatchExit), handle) => {
@@ -198,6 +211,7 @@ impl Server {
             // Long enough for the members that the step kept waiting to get the lock.
             (true, _) => RETRY / 10,
             (false, true) => RETRY,
+            (false, false) if !self.silent.is_empty() => SILENCE_CHECK,
             (false, false) => self.next_sweep.saturating_duration_since(Instant::now()),
         }
     }

@@ -73,13 +73,14 @@ impl Tx<'_> {
         let mut counts = BTreeMap::<Id, u32>::new();
         let seated = (0..).zip(&self.members).filter(|(member, seat)| *member == 0 || seat.token.load(Relaxed) != 0);
         let held: Vec<_> = seated.flat_map(|(member, _)| self.held_by(member)).collect();
-        let holders = self.of_kind(Kind::Queue).into_iter().chain(self.of_kind(Kind::Ticket));
+        let holders = [Kind::Queue, Kind::Ticket, Kind::Slice].into_iter().flat_map(|kind| self.of_kind(kind));
         let claimed: Vec<_> =
             holders.flat_map(|id| self.claims(id, Lane::Cargo).chain(self.claims(id, Lane::Chunks))).collect();
         assert_eq!(claimed.len(), self.of_kind(Kind::Claim).len());
         held.into_iter().chain(claimed).for_each(|id| *counts.entry(id).or_default() += 1);
         for (id, descriptor) in self.used_descriptors() {
-            let is_in_use = [Kind::Block, Kind::Queue, Kind::Ticket].into_iter().any(|kind| descriptor.is(kind));
+            let is_in_use =
+                [Kind::Block, Kind::Queue, Kind::Ticket, Kind::Slice].into_iter().any(|kind| descriptor.is(kind));
             assert_eq!(descriptor.refs.get(), counts.get(&id).copied().unwrap_or(0), "the references of {id}");
             assert_eq!(descriptor.refs.get() > 0, is_in_use, "whether {id} is in use");
         }

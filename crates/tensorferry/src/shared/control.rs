@@ -87,6 +87,8 @@ pub(crate) enum Kind {
     Block,
     /// A block that starts with a [`QueueHeader`](super::QueueHeader).
     Queue,
+    /// A part of a block, with references of its own and a claim on that block.
+    Slice,
     /// One reference that a queue or a ticket has to a block.
     Claim,
     /// A reference kept for a process that has not opened it yet.
@@ -148,9 +150,15 @@ pub(crate) struct Segment {
     pub units: Word,
     /// Set for good once any member pins it. Its pages are then never discarded.
     pub(super) pinned: Word,
+    /// For a handle that is a bearer's, the name of its group; otherwise zero.
+    pub(super) bears_for: [Word; 4],
 }
 
 impl Segment {
+    pub fn bears_for(&self) -> Option<u128> {
+        Some(bytemuck::cast(self.bears_for.each_ref().map(Word::get))).filter(|name| *name != 0)
+    }
+
     pub fn space(&self) -> Space {
         Space(self.space.get())
     }

@@ -53,9 +53,7 @@ impl Tx<'_> {
         let space = Space::gpus()
             .find(|space| [uuid, [0; 16]].contains(&self.heap(*space).uuid()))
             .ok_or(Exhausted::Table("GPUs"))?;
-        for (word, value) in self.heap(space).uuid.iter().zip(bytemuck::cast::<_, [u32; 4]>(uuid)) {
-            self.set(word, value);
-        }
+        self.set_all(&self.heap(space).uuid, bytemuck::cast(uuid));
         Ok(space)
     }
 
@@ -73,6 +71,17 @@ impl Tx<'_> {
         let id = self.new_extent(index as u32, 0, units, NONE, NONE)?;
         self.list(id, 0, 0);
         Ok(id)
+    }
+
+    /// Adds the handle that the keeper has under `key`, which may be that of a bearer in another group.
+    pub fn add_handle(&self, key: u32, bears_for: Option<u128>) -> Result<Id, Exhausted> {
+        let id = self.add_segment(Space::HANDLE, key, 1)?;
+        self.set_all(&self.segment_of(id).bears_for, bytemuck::cast(bears_for.unwrap_or(0)));
+        Ok(id)
+    }
+
+    fn set_all(&self, words: &[Word; 4], values: [u32; 4]) {
+        words.iter().zip(values).for_each(|(word, value)| self.set(word, value));
     }
 
     /// Removes the segment that the free extent `id` fills.

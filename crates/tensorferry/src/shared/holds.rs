@@ -19,6 +19,10 @@ impl Control {
         word.get() & bit != 0
     }
 
+    pub fn references(&self, id: Id) -> u32 {
+        self.descriptor(id).refs.get()
+    }
+
     /// Everything that `member` holds.
     pub fn held_by(&self, member: MemberId) -> impl Iterator<Item = Id> {
         let words = self.holds[member as usize].iter().take(self.last_id.get() as usize / 32 + 1);
@@ -109,6 +113,18 @@ impl Tx<'_> {
         Ok(ticket)
     }
 
+    /// Makes a slice of the `units` of `block`, held by `member`.
+    pub fn slice(&self, member: MemberId, block: Id, units: std::ops::Range<u32>) -> Result<Id, Exhausted> {
+        let id = self.new_descriptor(Kind::Slice)?;
+        let (slice, whole) = (self.descriptor(id), self.descriptor(block));
+        self.set(&slice.segment, whole.segment.get());
+        self.set(&slice.offset, whole.offset.get() + units.start);
+        self.set(&slice.units, units.len() as u32);
+        self.hold(member, id);
+        self.push_claim(id, Lane::Cargo, block)?;
+        Ok(id)
+    }
+
     fn pop_claim(&self, holder: Id, lane: Lane) -> Option<Id> {
         let fifo = &self.descriptor(holder).lanes[lane as usize];
         let claim = Some(fifo.first.get()).filter(|claim| *claim != NONE)?;
@@ -144,7 +160,7 @@ impl Tx<'_> {
 
     fn unreference(&self, id: Id) {
         match self.change_refs(id, -1) {
-            0 if self.descriptor(id).is(Kind::Ticket) => self.recycle(id),
+            0 if self.descriptor(id).is(Kind::Ticket) || self.descriptor(id).is(Kind::Slice) => self.recycle(id),
             0 => self.free(id),
             _ => {}
         }

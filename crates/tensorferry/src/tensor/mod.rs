@@ -3,6 +3,7 @@
 mod copy;
 mod dtype;
 mod layout;
+mod placement;
 mod snapshot;
 #[allow(clippy::module_inception)]
 mod tensor;

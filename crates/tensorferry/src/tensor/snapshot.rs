@@ -22,28 +22,38 @@ impl Tensor {
 
     /// A packed copy on `device`, in `group`'s arena. It is complete when the call returns.
     pub fn copy_to(&self, device: Device, group: &Group, wait: &Wait<'_>) -> Result<Self> {
-        let packed = self.layout().packed();
+        let (packed, source, target) = (self.layout().packed(), self.device().gpu(wait)?, device.gpu(wait)?);
         if device != self.device() {
-            // The driver copies contiguous bytes, and between two GPUs only if they are peers.
-            if packed != *self.layout() {
-                return self.copy_to(self.device(), group, wait)?.copy_to(device, group, wait);
+            if let (Some(gpu), Some(alias)) = (target, self.alias_on(device, wait)?) {
+                return alias.on_stream(gpu.bind()?.own_stream()?).copy_to(device, group, wait);
             }
-            if device != Device::Cpu && self.device() != Device::Cpu {
-                return self.copy_to(Device::Cpu, group, wait)?.copy_to(device, group, wait);
+            // The driver copies contiguous bytes, and only between the host and a GPU.
+            let stop =
+                if packed != *self.layout() { Some(self.device()) } else { source.and(target).map(|_| Device::Cpu) };
+            if let Some(stop) = stop {
+                return self.copy_to(stop, group, wait)?.copy_to(device, group, wait);
             }
         }
         let (copy, warm) = Self::allocate(group, packed, device, wait)?;
         let to = copy.data_ptr() as usize;
-        match self.device().gpu(wait)?.or(device.gpu(wait)?) {
+        let Some(gpu) = source.or(target) else {
             // SAFETY: the block has the packed size, and nobody else knows of it.
-            None => unsafe { self.pack(to, copy.layout(), warm, wait) },
-            Some(gpu) => wait.detached(|| {
-                let bound = gpu.bind()?;
-                bound.refuse_capture(self.stream())?;
-                // SAFETY: likewise, and both tensors outlive the stream's work.
-                unsafe { self.enqueue_pack(gpu, to, copy.layout()) }.and(bound.synchronise(self.stream()))
-            })?,
+            unsafe { self.pack(to, copy.layout(), warm, wait) };
+            return Ok(copy);
+        };
+        if copy.layout().nbytes() >= LONG {
+            // If the driver refuses, the copy is merely slower.
+            let _ = [self, &copy].map(|side| side.pin(gpu.index, wait));
         }
+        self.order_before(self.stream(), wait)?;
+        wait.detached(|| {
+            let bound = gpu.bind()?;
+            let stream = if source.is_some() { self.stream() } else { bound.own_stream()? };
+            bound.refuse_capture(stream)?;
+            // SAFETY: likewise, and both tensors outlive the stream's work.
+            unsafe { self.clone().on_stream(stream).enqueue_pack(gpu, to, copy.layout()) }
+                .and(bound.synchronise(stream))
+        })?;
         Ok(copy)
     }
 

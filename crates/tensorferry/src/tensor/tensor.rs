@@ -8,8 +8,7 @@ use std::sync::atomic::AtomicU8;
 
 use super::{DType, Element, Layout, Plan};
 use crate::arena::{Block, Group};
-use crate::cuda::{Gpu, Stream};
-use crate::shared::Space;
+use crate::cuda::{Event, Gpu, Stream};
 use crate::{Error, Result, Wait};
 
 /// JAX copies anything that is less aligned.
@@ -62,8 +61,10 @@ enum Memory {
 pub struct Tensor {
     address: usize,
     layout: Layout,
-    device: Device,
+    pub(super) device: Device,
     stream: Stream,
+    /// The end of the work that its producer had queued when it was handed to us.
+    pub(super) ready: Option<Arc<Event>>,
     read_only: bool,
     memory: Memory,
 }
@@ -120,7 +121,7 @@ impl Tensor {
     }
 
     fn over(memory: Memory, address: usize, layout: Layout, device: Device) -> Self {
-        Self { address, layout, device, stream: Stream::default(), read_only: false, memory }
+        Self { address, layout, device, stream: Stream::default(), ready: None, read_only: false, memory }
     }
 
     /// A tensor at `offset` in `block`, checked to lie inside it.
@@ -139,8 +140,7 @@ impl Tensor {
     /// An unwritten tensor in the arena, and how many of its leading bytes may have pages.
     pub(super) fn allocate(group: &Group, packed: Layout, device: Device, wait: &Wait<'_>) -> Result<(Self, usize)> {
         group.do_chores(wait);
-        let space = device.gpu(wait)?.map_or(Ok(Space::HOST), |gpu| group.space_of(gpu, wait))?;
-        let allocation = group.allocate(space, packed.nbytes(), wait)?;
+        let allocation = group.allocate_on(device.gpu(wait)?, packed.nbytes(), wait)?;
         let warm = allocation.warm;
         let (hold, span) = allocation.into_parts();
         Ok((Self::in_block(Block::expose(hold, span), 0, packed)?, warm))
@@ -198,6 +198,11 @@ impl Tensor {
         self.block().is_some()
     }
 
+    /// Whether its memory belongs to something that was given to [`Self::from_raw`].
+    pub fn has_foreign_owner(&self) -> bool {
+        matches!(self.memory, Memory::Foreign(Some(_)))
+    }
+
     /// For memory that we allocated outside the arena, how many tensors are on it.
     pub fn private_users(&self) -> Option<usize> {
         if let Memory::Private(buffer) = &self.memory { Some(Arc::strong_count(buffer)) } else { None }
@@ -241,7 +246,7 @@ impl Tensor {
         }
     }
 
-    fn bytes(&self) -> Range<usize> {
+    pub(super) fn bytes(&self) -> Range<usize> {
         let extent = self.layout.extent();
         self.address.wrapping_add_signed(extent.start)..self.address.wrapping_add_signed(extent.end)
     }

@@ -17,10 +17,11 @@ pub(crate) enum Side {
 
 /// What to do once a fork has happened.
 pub(crate) type AfterFork = Box<dyn FnOnce(Side)>;
+type BeforeFork = fn() -> Option<AfterFork>;
 
 static GATE: RwLock<()> = RwLock::new(());
 static DEPTH: AtomicU32 = AtomicU32::new(0);
-static BEFORE_FORK: Guarded<Option<fn() -> AfterFork>> = Guarded::new(None);
+static BEFORE_FORK: Guarded<Option<BeforeFork>> = Guarded::new(None);
 
 thread_local! {
     static INSIDE_GATE: Cell<bool> = const { Cell::new(false) };
@@ -63,7 +64,8 @@ pub(crate) fn without_fork<R>(work: impl FnOnce() -> R) -> R {
 }
 
 /// Has `before` run ahead of every fork, and what it returns on both sides after it.
-pub(crate) fn on_fork(before: fn() -> AfterFork) {
+/// If it returns nothing, it is tried again after other threads have had a turn.
+pub(crate) fn on_fork(before: BeforeFork) {
     BEFORE_FORK.with(|hook| *hook = Some(before));
 }
 
@@ -74,9 +76,16 @@ pub(crate) fn fork_depth() -> u32 {
 
 extern "C" fn prepare() {
     // A fork from inside the gate is the CUDA driver starting a helper program.
-    if !INSIDE_GATE.replace(true) {
+    if INSIDE_GATE.replace(true) {
+        return;
+    }
+    loop {
         let gate = GATE.write().unwrap_or_else(PoisonError::into_inner);
-        FORKING.set(Some((gate, BEFORE_FORK.with(|hook| *hook).map(|before| before()))));
+        match BEFORE_FORK.with(|hook| *hook).map(|before| before()) {
+            Some(None) => drop(gate),
+            after => return FORKING.set(Some((gate, after.flatten()))),
+        }
+        std::thread::sleep(std::time::Duration::from_millis(10));
     }
 }
 

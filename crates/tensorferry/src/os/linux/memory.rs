@@ -58,6 +58,10 @@ impl Mapping {
         self.advise(0..self.len, Advice::LinuxDoFork)
     }
 
+    pub(super) fn hide_from_forks(&self) -> io::Result<()> {
+        self.advise(0..self.len, Advice::LinuxDontFork)
+    }
+
     /// Backs `len` mapped bytes at `address` with pages in one call, which is far cheaper than a fault a page.
     pub fn populate(address: usize, len: usize) {
         let start = address & !(page_size() - 1);

@@ -4,12 +4,14 @@ mod fork;
 mod futex;
 mod link;
 mod memory;
+mod presence;
 mod process;
 
 pub(crate) use fork::{AfterFork, Guarded, Side, fork_depth, on_fork, without_fork};
 pub(crate) use futex::{sleep_on, wake_all};
 pub(crate) use link::{Link, Listener, Received, wait_for_any};
 pub(crate) use memory::{Mapping, create_memory, memory_limit, page_size};
+pub(crate) use presence::Presence;
 pub use process::die_with;
 #[cfg(feature = "testing")]
 pub(crate) use process::halt;

@@ -1,0 +1,20 @@
+"""Our helper processes: bare interpreters that load the native module and nothing else."""
+
+import sys
+
+from . import _native
+
+_PRELUDE = """\
+import sys
+from importlib.machinery import ExtensionFileLoader, ModuleSpec
+loader = ExtensionFileLoader("_native", sys.argv[1])
+native = loader.create_module(ModuleSpec("_native", loader, origin=loader.path))
+loader.exec_module(native)
+"""
+
+
+def command(statement: str) -> list[str]:
+    """The command that runs `statement`, with the module as `native`. A frozen program has none."""
+    if not sys.executable or getattr(sys, "frozen", False):
+        return []
+    return [sys.executable, "-I", "-S", "-c", _PRELUDE + statement, _native.__file__]

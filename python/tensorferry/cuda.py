@@ -1,0 +1,83 @@
+"""GPUs, without a context that you did not ask for.
+
+Choosing a device only records the choice. The first real work creates the context, on that device.
+"""
+
+import functools
+import os
+import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from . import _gpu, _helpers, _native
+from ._errors import CudaError
+
+if TYPE_CHECKING:
+    import torch
+
+__all__ = ["active_contexts", "current_device", "device", "device_count", "mem_pool", "set_device"]
+
+
+def device_count() -> int:
+    """The number of GPUs that this process can use; 0 without a driver. Forked children can still use CUDA."""
+    command = _helpers.command("print(native.device_count())")
+    if _native.is_initialised() or not command:
+        return _native.device_count()
+    return _count_elsewhere(tuple(command), os.environ.get("CUDA_VISIBLE_DEVICES"))
+
+
+@functools.cache
+def _count_elsewhere(command: tuple[str, ...], _visible: str | None) -> int:
+    """Counting initialises the driver, so another process does it."""
+    return int(subprocess.run(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, check=True).stdout.split()[-1])
+
+
+def active_contexts() -> list[int]:
+    """The indices of the GPUs on which this process has a context, whichever library made it."""
+    return _native.active_contexts()
+
+
+def current_device() -> int:
+    """What a bare "cuda" means on this thread: the latest choice made here, in PyTorch or in CuPy; else 0."""
+    return _gpu.current_gpu()
+
+
+def set_device(device: object) -> None:
+    """Makes `device` current for tensorferry on this thread. Other libraries are not affected."""
+    index = _gpu.gpu_index(device)
+    if index is None:
+        raise ValueError(f"the device must be a GPU, not {device!r}")
+    if index >= (count := device_count()):
+        raise CudaError(f"there is no device cuda:{index}: this process sees {count} GPU(s)")
+    _gpu.thread.choice = index, _gpu.libraries_gpu()
+
+
+@contextmanager
+def device(device: object) -> Iterator[None]:
+    """As `set_device`, for the length of a `with` block."""
+    previous = _gpu.thread.choice
+    set_device(device)
+    try:
+        yield
+    finally:
+        _gpu.thread.choice = previous
+
+
+@functools.cache
+def _allocator() -> Any:
+    import torch
+
+    names = "tensorferry_pool_allocate", "tensorferry_pool_free"
+    return torch.cuda.memory.CUDAPluggableAllocator(_native.__file__, *names).allocator()
+
+
+def mem_pool() -> "torch.cuda.MemPool":
+    """A pool whose tensors are born in shared memory, so that sharing them needs no copy.
+
+    Allocate under `torch.cuda.use_mem_pool(pool)`. Queues send such tensors by reference, and their
+    memory is not reused until every process has dropped them.
+    """
+    import torch
+
+    return torch.cuda.MemPool(_allocator())
