@@ -210,8 +210,9 @@ def test_every_pair_of_libraries_exchanges_gpu_memory_behind_a_late_stream():
 
     def cupy_has(name):
         try:
-            return cupy.empty(1, name).dtype.name == name
-        except (TypeError, ValueError):
+            # It can hold some more, such as float8, but neither computes with them nor imports them.
+            return cupy.from_dlpack(cupy.empty(1, name)).dtype.name == name
+        except (TypeError, ValueError, BufferError):
             return False
 
     has = {"torch": lambda name: hasattr(torch, name), "cupy": cupy_has, "jax": lambda name: hasattr(jax.numpy, name)}

@@ -27,7 +27,7 @@ class Description(ctypes.Structure):
 class Managed(ctypes.Structure):
     """By default, four 32-bit integers on the host."""
 
-    _anonymous_ = ["tensor"]
+    _anonymous_ = ("tensor",)
     _fields_ = [
         *[("major", c_uint32), ("minor", c_uint32), ("context", c_void_p), ("deleter", DELETER)],
         *[("flags", c_uint64), ("tensor", Description)],

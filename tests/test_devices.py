@@ -109,7 +109,7 @@ def test_a_device_out_of_range_is_named_and_takes_no_message():
     q.put("kept")
     aims = [ferry.cuda.set_device, lambda device: q.get(device=device), lambda device: on_gpu([1], device)]
     for aim in [*aims, lambda device: ferry.empty(1, "int8", device)]:
-        with pytest.raises(ferry.CudaError, match="cuda:4.*4 GPU"):
+        with pytest.raises(ferry.CudaError, match=r"cuda:4.*4 GPU"):
             aim(4)
         for device in [-1, "cuda:-1", "cuda:1.0", "gpu", True]:
             with pytest.raises(ValueError, match="device"):

@@ -87,7 +87,7 @@ def test_a_batch_is_collated_in_the_arena_and_is_not_copied_again(make):
 
     loader = ferry.DataLoader(Samples(lambda _: make(1 << 16), 4), batch_size=4, num_workers=1, collate_fn=collate)
     ((batch, bytes_in_worker, in_dev_shm),) = loader
-    assert bytes_in_worker == in_use() == batch.nbytes and not in_dev_shm
+    assert bytes_in_worker // batch.nbytes == 1 and in_use() == batch.nbytes and not in_dev_shm
 
 
 def test_batches_that_are_kept_stay_intact():

@@ -1,9 +1,11 @@
 """Each private name of PyTorch that we use still does what we take it to do."""
 
+import multiprocessing
 import os
 
 import torch
 
+import tensorferry as ferry
 from tensorferry._libraries import torch_seams as seams
 from tensorferry._loader import seams as loader_seams
 
@@ -46,6 +48,18 @@ def test_typed_storages_and_the_negative_bit():
     assert seams.flip_neg(torch.ones(1)).is_neg() and not seams.flip_neg(seams.flip_neg(torch.ones(1))).is_neg()
 
 
-def test_default_collation_goes_through_the_table():
-    assert loader_seams.collate_functions[torch.Tensor] is loader_seams.collate_tensors
-    assert loader_seams.collate_arrays in loader_seams.collate_functions.values()
+def test_default_collation_goes_through_our_entries_only_while_we_fetch():
+    samples = [torch.ones(5000)] * 2
+    assert torch.utils.data.default_collate(samples).untyped_storage().resizable()
+    for batch in [*ferry.DataLoader(samples, 2), *ferry.DataLoader([sample.numpy() for sample in samples], 2)]:
+        assert ferry.asarray(batch)._is_in_arena()
+
+
+def test_pytorch_asks_the_loader_for_its_iterator_and_describes_it():
+    loader = torch.utils.data.DataLoader(range(4), batch_size=2)
+    assert loader_seams.describe(loader) == (False, loader.batch_sampler, None) and loader_seams.rank() == 0
+    assert type(iter(loader)).__name__ == "_SingleProcessDataLoaderIter"
+    iterator = iter(ferry.DataLoader(range(4), num_workers=1))
+    assert isinstance(iterator, torch.utils.data.dataloader._MultiProcessingDataLoaderIter)
+    iterator._shutdown_workers()
+    assert not multiprocessing.active_children()

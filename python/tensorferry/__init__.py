@@ -10,10 +10,11 @@ from ._asarray import asarray
 from ._errors import CudaError, DeviceUnavailable, HandleExpired, KeeperLost, MessageLost
 from ._native import Queue, Tensor, stats, trim
 from ._share import share
+from ._shared_list import SharedList
 from ._tensor import empty
 
 if TYPE_CHECKING:
-    from ._loader import DataLoader
+    from ._loader import DataLoader, get_worker_info, install, uninstall
 
 __all__ = [
     "CudaError",
@@ -23,13 +24,17 @@ __all__ = [
     "KeeperLost",
     "MessageLost",
     "Queue",
+    "SharedList",
     "Tensor",
     "asarray",
     "cuda",
     "empty",
+    "get_worker_info",
+    "install",
     "share",
     "stats",
     "trim",
+    "uninstall",
 ]
 
 _native.set_keeper_command(_helpers.command("native.run_keeper()"))
@@ -38,10 +43,10 @@ _tickets.alias_through_multiprocessing()
 
 
 def __getattr__(name: str) -> Any:
-    if name == "DataLoader":
-        from ._loader import DataLoader
+    if name in ("DataLoader", "get_worker_info", "install", "uninstall"):
+        from . import _loader
 
-        return DataLoader
+        return getattr(_loader, name)
     if name == "__version__":
         from importlib.metadata import version
 

@@ -13,6 +13,9 @@ from . import _libraries, _native
 
 _PLACEHOLDER = pickle.PickleBuffer(bytearray())
 
+# How to pickle the classes that this process got by value, and so cannot name.
+nameless_classes: dict[type, tuple[Any, ...]] = {}
+
 
 def _leaf(leaf: object) -> object:
     return leaf
@@ -29,6 +32,8 @@ class _Pickler(ForkingPickler):
         if _native.is_leaf(obj):
             self.leaves.append(obj)
             return _leaf, (_PLACEHOLDER,)
+        if isinstance(obj, type) and obj in nameless_classes:
+            return nameless_classes[obj]
         adapter = _libraries.adapter_for(obj)
         return NotImplemented if adapter is None else adapter.reduce(obj)
 

@@ -12,7 +12,7 @@ _ATOMS = frozenset({int, float, str, bytes, bool, type(None)})
 _OPAQUE = (type, types.ModuleType, types.FunctionType)
 
 
-def map_arrays(obj: Any, convert: Callable[[Any], Any]) -> Any:
+def map_arrays(obj: Any, convert: Callable[[Any], Any], is_array: Callable[[Any], bool] = _libraries.is_array) -> Any:
     """`obj` with each array replaced by `convert(array)`, which is called once for each.
 
     Only the containers and objects on the way to a replaced array are copied.
@@ -25,7 +25,7 @@ def map_arrays(obj: Any, convert: Callable[[Any], Any]) -> Any:
     def visit(node: Any) -> Any:
         if id(node) not in results:
             results[id(node)] = node, node
-            results[id(node)] = node, convert(node) if _libraries.is_array(node) else rebuild(node)
+            results[id(node)] = node, convert(node) if is_array(node) else rebuild(node)
         return results[id(node)][1]
 
     def rebuild(node: Any) -> Any:

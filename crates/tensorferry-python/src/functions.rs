@@ -5,12 +5,9 @@ use std::ffi::OsString;
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyDict, PyFrozenSet};
-use tensorferry::{DType, Device, Group};
+use tensorferry::{DType, Group};
 
 use crate::errors::OrRaise;
-use crate::libraries::numpy;
-use crate::libraries::torch::Torch;
-use crate::queue::Queue;
 use crate::runtime::blocking;
 use crate::tensor::{Tensor, parse_device};
 
@@ -51,43 +48,6 @@ pub fn from_bytes(py: Python<'_>, data: &[u8], shape: Vec<usize>, dtype: Element
 pub fn empty(shape: Vec<usize>, dtype: ElementType, device: &Bound<'_, PyAny>) -> PyResult<Tensor> {
     let (py, dtype, device) = (device.py(), dtype.resolve()?, parse_device(device)?);
     blocking(py, |wait| tensorferry::Tensor::empty(&Group::home(wait)?, dtype, &shape, device, wait)).map(Tensor::from)
-}
-
-/// Stacks host arrays of one dtype and shape into a torch tensor, in the arena that `queue` uses.
-/// For any other samples it returns None.
-#[pyfunction]
-pub fn stack<'py>(
-    py: Python<'py>,
-    samples: Vec<Bound<'py, PyAny>>,
-    queue: &Queue,
-) -> PyResult<Option<Bound<'py, PyAny>>> {
-    let torch = Torch::import(py)?;
-    let mut tensors: Vec<tensorferry::Tensor> = Vec::with_capacity(samples.len());
-    let mut storages = Vec::new();
-    for sample in &samples {
-        let tensor = if torch.is_tensor(sample) {
-            torch.read(sample, false)?.map(|(tensor, storage)| {
-                storages.push(storage);
-                tensor
-            })
-        } else if numpy::is_array(sample)? {
-            // SAFETY: it is an array, and `samples` keeps it alive.
-            unsafe { numpy::borrow(sample) }?.map(|(tensor, _)| tensor)
-        } else {
-            None
-        };
-        let fits = |tensor: &tensorferry::Tensor| {
-            let (layout, first) = (tensor.layout(), tensors.first().unwrap_or(tensor).layout());
-            tensor.device() == Device::Cpu
-                && layout.dtype().name().is_some()
-                && layout.dtype() == first.dtype()
-                && layout.shape() == first.shape()
-        };
-        let Some(tensor) = tensor.filter(fits) else { return Ok(None) };
-        tensors.push(tensor);
-    }
-    let queue = queue.open()?;
-    torch.build(py, blocking(py, |wait| tensorferry::Tensor::stack(&tensors, queue.group(), wait))?).map(Some)
 }
 
 /// Reports on the shared memory of this process's groups, counting every member's.

@@ -2,6 +2,7 @@
 
 mod buffer;
 mod codec;
+mod collate;
 mod cuda;
 mod dlpack;
 mod errors;
@@ -17,6 +18,8 @@ mod _native {
     #[pymodule_export]
     use super::codec::is_leaf;
     #[pymodule_export]
+    use super::collate::Collator;
+    #[pymodule_export]
     use super::cuda::{
         active_contexts, bound_device, capture_ended, capture_started, device_count, finish_sends, is_initialised,
     };
@@ -24,9 +27,7 @@ mod _native {
     #[pymodule_export]
     use super::functions::{audit, decode_body, halt_at};
     #[pymodule_export]
-    use super::functions::{
-        die_with, dtype_names, empty, from_bytes, run_keeper, set_keeper_command, stack, stats, trim,
-    };
+    use super::functions::{die_with, dtype_names, empty, from_bytes, run_keeper, set_keeper_command, stats, trim};
     #[pymodule_export]
     use super::libraries::{wrap_array, wrap_buffer, wrap_capsule, wrap_pointer};
     #[pymodule_export]

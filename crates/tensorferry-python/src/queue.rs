@@ -115,8 +115,8 @@ impl Queue {
     }
 
     /// As `get`, and pins the message's host memory where the driver allows it.
-    fn _get_pinned<'py>(&self, py: Python<'py>, timeout: f64, gpu: u32) -> PyResult<Bound<'py, PyAny>> {
-        let Message { body, items } = self.receive(py, limit(true, Some(timeout))?, None)?;
+    fn _get_pinned<'py>(&self, py: Python<'py>, gpu: u32) -> PyResult<Bound<'py, PyAny>> {
+        let Message { body, items } = self.receive(py, None, None)?;
         for item in &items {
             if let Item::Tensor(tensor) = item {
                 let _ = within(py, None, |wait| tensor.pin(gpu, &wait.unlimited()));

@@ -229,6 +229,10 @@ impl Tensor {
         Ok((self.inner.to_bytes().or_raise(py)?, self.inner.layout().shape(), self.inner.layout().dtype().into()))
     }
 
+    fn _copy_on_write(&self, py: Python<'_>) -> PyResult<Self> {
+        Ok(self.like(py, blocking(py, |wait| self.inner.copy_on_write(wait))?))
+    }
+
     fn _private_users(&self) -> Option<usize> {
         self.inner.private_users()
     }

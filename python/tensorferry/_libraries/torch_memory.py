@@ -70,22 +70,37 @@ def register_reducers() -> None:
         )
 
 
-def share(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    """Moves each tensor's storage into shared memory, or returns a shared copy of a tensor that must stay."""
-    for tensor in tensors:
-        if not is_dense(tensor) or tensor.is_quantized:
-            raise TypeError(
-                f"only dense CPU and CUDA tensors can be shared, not a {describe(tensor)}; a queue can send it"
-            )
+def is_shareable(tensor: torch.Tensor) -> bool:
+    return is_dense(tensor) and not tensor.is_quantized
+
+
+def move(tensors: list[torch.Tensor], *, leave_aliases: bool) -> set[torch.UntypedStorage]:
+    """Moves the tensors' storages into shared memory, with all their views, and returns those that must stay.
+
+    With `leave_aliases` none must: as when PyTorch shares a tensor, a NumPy alias keeps the old memory.
+    """
     families: dict[torch.UntypedStorage, dict[int, torch.Tensor]] = {}
     for tensor in tensors:
         relatives = [tensor, base] if (base := torch_seams.base(tensor)) is not None else [tensor]
         storage = tensor.untyped_storage()
         families.setdefault(storage, {}).update((id(t), t) for t in relatives if t.untyped_storage() is storage)
     moving = {storage: family for storage, family in families.items() if not _share_where_it_is(storage)}
-    _add_other_views({storage: family for storage, family in moving.items() if storage.resizable()})
-    stuck = {storage for storage, family in moving.items() if not _move(storage, list(family.values()))}
-    if not stuck:
+    _add_other_views({storage: family for storage, family in moving.items() if leave_aliases or storage.resizable()})
+    stuck = {storage for storage, family in moving.items() if not _leaves_nothing_behind(storage, [*family.values()])}
+    for storage in moving.keys() - (() if leave_aliases else stuck):
+        shared = _repoint(storage, [*moving[storage].values()])
+        if storage in stuck:
+            # An alias may have reached the old memory through one of the tensors that have left it.
+            vars(shared)["_tensorferry_previous"] = storage
+    return set() if leave_aliases else stuck
+
+
+def share(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Each tensor, moved into shared memory; or a shared copy of one that must stay."""
+    for tensor in tensors:
+        if not is_shareable(tensor):
+            raise TypeError(f"only dense CPU and CUDA tensors can be shared, not a {describe(tensor)}")
+    if not (stuck := move(tensors, leave_aliases=False)):
         return tensors
     warnings.warn(
         "a tensor cannot be shared in place, because something other than its views may use its memory "
@@ -133,10 +148,8 @@ def _add_other_views(families: dict[torch.UntypedStorage, dict[int, torch.Tensor
                 families[obj.untyped_storage()][id(obj)] = obj
 
 
-def _move(storage: torch.UntypedStorage, family: list[torch.Tensor]) -> bool:
-    """Points every tensor on `storage` at a shared copy of it, unless something would be left behind."""
-    if not _leaves_nothing_behind(storage, family):
-        return False
+def _repoint(storage: torch.UntypedStorage, family: list[torch.Tensor]) -> torch.UntypedStorage:
+    """Points the tensors at a shared copy of their storage."""
     shared = storage_over(wrap_storage(storage)._share())
     for tensor in family:
         with torch.inference_mode(tensor.is_inference()):
@@ -144,4 +157,4 @@ def _move(storage: torch.UntypedStorage, family: list[torch.Tensor]) -> bool:
             moved.set_(shared, tensor.storage_offset(), tensor.shape, tensor.stride())
             moved = moved.conj() if tensor.is_conj() else moved
             tensor.data = torch_seams.flip_neg(moved) if tensor.is_neg() else moved
-    return True
+    return shared

@@ -1,193 +1,307 @@
-"""The training process's side: hands out index batches in PyTorch's order, and collects what comes back."""
+"""The training process's side: draws index batches in PyTorch's order, and delivers what comes back."""
 
+import contextlib
 import itertools
-import os
-import queue
-import signal
 import time
-from collections import deque
-from dataclasses import dataclass, field
-from multiprocessing.process import BaseProcess
+import warnings
 from typing import Any
 
-import torch
+from .. import _gpu, _native
+from . import checkpoint, randomness, worker
+from .backend import Transfer, chosen
+from .crew import Crew, Task
+from .engine import Engine, Epoch, Settings
+from .failure import activity
+from .fetch import Emptied, Exhausted, Fetcher
+from .sampling import END, Sampling
 
-from .. import _native
-from . import seams, worker
-from .transfer import Arriving, Transfer
-from .worker import Order, Outcome
-
-_DEATH_CHECK_SECONDS = 0.2
-_STOP_SECONDS = 5.0
+_DEATH_CHECK_SECONDS = 0.1
 # How many batches may be on the GPU, or on their way there, ahead of the one in use.
 _LOOKAHEAD = 2
 
 
-@dataclass(eq=False)
-class _Task:
-    worker: "_Worker"
-    outcome: tuple[int, Any] | None = None
+class Iterator(chosen.IteratorBase):
+    crew: Crew | None = None
 
-
-@dataclass(eq=False)
-class _Worker:
-    orders: _native.Queue[Any] = field(default_factory=_native.Queue)
-    outcomes: _native.Queue[Any] = field(default_factory=_native.Queue)
-    process: BaseProcess | None = None
-    # The tasks that it has yet to answer, oldest first.
-    unanswered: deque[_Task] = field(default_factory=deque)
-    exhausted: bool = False
-
-
-class WorkerIterator(seams.Iterator):
-    def __init__(self, loader: Any, transfer: Transfer | None) -> None:
-        self.workers: list[_Worker] = []
-        self.pid = os.getpid()
-        super().__init__(loader)
-        self.transfer = transfer
-        self.timeout: float = loader.timeout
-        self.persistent: bool = loader.persistent_workers
-        self.prefetch: int = loader.prefetch_factor * loader.num_workers
-        if self.prefetch <= 0:
-            raise ValueError("prefetch_factor must be positive when there are workers")
-        self.ready: _native.Queue[int] | None = None if loader.in_order else _native.Queue()
-        # The tasks that have not been delivered, in the order of the sampler.
-        self.tasks: deque[_Task] = deque()
-        self.is_first_epoch = True
-        job = worker.Job(
-            self.dataset,
-            self.batched,
-            loader.collate_fn,
-            loader.drop_last,
-            loader.worker_init_fn,
-            self.base_seed,
-            loader.num_workers,
-            self.pid,
-            self.ready,
-        )
-        context = loader.multiprocessing_context or torch.multiprocessing
-        for index in range(loader.num_workers):
-            new = _Worker()
-            new.process = context.Process(target=worker.run, args=(job, index, new.orders, new.outcomes), daemon=True)
-            new.process.start()
-            self.workers.append(new)
+    def __init__(self, loader: Any, engine: Engine) -> None:
+        self.engine, self.stats = engine, engine.stats
+        gpu = None if engine.options.device is None else _gpu.gpu_index(engine.options.device)
+        self.transfer = None if gpu is None else Transfer(gpu)
+        self.pinning_gpu = chosen.pinning_gpu(loader) if gpu is None else gpu
         self.restart(loader)
 
-    def start_epoch(self) -> None:
-        # After an early break, the batches already ordered still run, as they draw random numbers.
-        while self.tasks:
-            self._next_answered()
-        for each in self.workers:
-            each.exhausted = False
-            if not self.is_first_epoch:
-                each.orders.put((int(Order.NEW_EPOCH), None))
-        self.is_first_epoch = False
-        self.rotation = itertools.cycle(self.workers)
-        for _ in range(self.prefetch):
+    def restart(self, loader: Any) -> None:
+        """Starts the next epoch, with the same workers if they are still there."""
+        self.settings = Settings(loader, self.engine.options)
+        if self.settings.workers and self.settings.prefetch <= 0:
+            raise ValueError("prefetch_factor must be positive when there are workers")
+        self._start_epoch()
+
+    def _start_epoch(self) -> None:
+        begun, engine = time.perf_counter(), self.engine
+        self.has_failed, self.restarts, self.last_check = False, 0, begun
+        self.left_at: float | None = None
+        with self._ending_on_failure():
+            # After an early break, the batches already ordered still run, as they draw random numbers.
+            while self.crew is not None and self.epoch.tasks:
+                self._take_answered()
+            state, self.is_resumed = engine.loaded, bool(engine.loaded and engine.loaded["epoch"])
+            self.epoch = self._resumed_epoch(state) if state and self.is_resumed else self._new_epoch(state)
+            engine.latest, engine.loaded, self.delivered = self.epoch, None, self.epoch.delivered
+            self._start_fetching()
+        self.stats.startup_seconds += time.perf_counter() - begun
+
+    def _restore(self, state: dict[str, Any]) -> None:
+        self.engine.epochs_begun, self.engine.seed = state["epochs_begun"], state["seed"]
+        if state["random"] is not None:
+            randomness.restore(state["random"])
+
+    def _new_epoch(self, state: dict[str, Any] | None) -> Epoch:
+        settings, engine = self.settings, self.engine
+        randomness.load_all()
+        if state is not None:
+            self._restore(state)
+            settings.sources.restore(state["sources"])
+        fetchers = state and state["fetchers"]
+        pipe = chosen.pipe_settings(settings.recipe.dataset, settings.generator)
+        sampling = Sampling(settings.sources, None)
+        if settings.options.seed_per_sample:
+            if engine.seed is None:
+                engine.seed = chosen.draw_seed(settings.generator)
+            with randomness.preserved():
+                randomness.seed_from(engine.seed, engine.epochs_begun, "sampler")
+                base_seed, sampling.private = chosen.draw_seed(None), randomness.capture()
+            sampling.start()
+        elif self.crew is not None or (fetchers and fetchers["workers"] and settings.is_persistent):
+            base_seed = fetchers["base_seed"] if fetchers else self.epoch.base_seed
+            sampling.start()
+        else:
+            # PyTorch's order of random draws.
+            sampling.start()
+            base_seed = chosen.draw_seed(settings.generator)
+            if settings.workers:
+                pipe = chosen.pipe_settings(settings.recipe.dataset, settings.generator)
+                sampling.start()
+        saved, changes = self._saved(fetchers), [dict[str, Any]() for _ in range(settings.workers)]
+        if self.crew is not None:
+            saved, changes = self.epoch.saved, self.epoch.changes
+        engine.epochs_begun += 1
+        return Epoch((engine.epochs_begun - 1, engine.seed, pipe), base_seed, sampling, saved, changes)
+
+    def _saved(self, fetchers: dict[str, Any] | None) -> list[dict[str, Any] | None]:
+        return list(fetchers["states"]) if fetchers else [None] * max(self.settings.workers, 1)
+
+    def _resumed_epoch(self, state: dict[str, Any]) -> Epoch:
+        settings, fetchers, pipe = self.settings, state["fetchers"], state["epoch"]["pipe"]
+        key = state["epochs_begun"] - 1, state["seed"], pipe and tuple(pipe)
+        base_seed = fetchers["base_seed"] if fetchers else chosen.draw_seed(None)
+        changes = [dict[str, Any]() for _ in range(settings.workers)]
+        epoch = Epoch(key, base_seed, Sampling(settings.sources, None), self._saved(fetchers), changes)
+        checkpoint.resume_epoch(state, settings, epoch)
+        self._restore(state)
+        return epoch
+
+    def _start_fetching(self) -> None:
+        settings, epoch = self.settings, self.epoch
+        if settings.workers == 0:
+            epoch.fetcher = Fetcher(settings.recipe, _native.Collator(None, self.pinning_gpu), 0, epoch.saved[0])
+            # Starting a dataset again must not draw the numbers that its first start drew.
+            with randomness.preserved() if self.is_resumed else self._own_generators():
+                epoch.fetcher.begin(epoch.key)
+            return
+        if self.crew is None:
+            job = worker.Job(settings.recipe, settings.init_fn, epoch.base_seed, settings.workers)
+            self.crew = Crew(job, settings.context, epoch.saved, settings.is_stateless, self.stats)
+        for task in epoch.tasks:
+            self.crew.order(task, epoch.key)
+        for _ in range(settings.prefetch - len(epoch.tasks)):
             self._order_one()
 
-    def next_batch(self) -> Any:
-        while self.tasks:
-            task = self._next_answered()
-            assert task.outcome is not None
-            kind, value = task.outcome
-            if kind != Outcome.EXHAUSTED or not task.worker.exhausted:
-                task.worker.exhausted = kind == Outcome.EXHAUSTED
-                self._order_one()
-            if kind == Outcome.ERROR:
-                value.reraise()
-            if kind == Outcome.BATCH:
-                return self._deliver(value)
-        if not self.persistent:
-            self.shut_down()
-        raise StopIteration
+    def _own_generators(self) -> contextlib.AbstractContextManager[None]:
+        """Seeding each sample must leave the training process's generators alone, as it does in a worker."""
+        return randomness.preserved() if self.settings.options.seed_per_sample else contextlib.nullcontext()
 
-    def _order_one(self) -> None:
+    @contextlib.contextmanager
+    def _ending_on_failure(self) -> Any:
         try:
-            indices = self.next_indices()
-        except StopIteration:
-            return
-        if self.ready is None:
-            chosen = next(
-                (each for each in itertools.islice(self.rotation, len(self.workers)) if not each.exhausted), None
-            )
-        else:
-            active = (each for each in self.workers if not each.exhausted)
-            chosen = min(active, key=lambda each: len(each.unanswered), default=None)
-        if chosen is not None:
-            chosen.orders.put((int(Order.FETCH), indices))
-            self.tasks.append(_Task(chosen))
-            chosen.unanswered.append(self.tasks[-1])
+            yield
+        except BaseException:
+            self._fail()
+            raise
 
-    def _next_answered(self) -> _Task:
-        """Waits for the task that is to be delivered next, and takes it off the list."""
-        deadline = time.monotonic() + self.timeout if self.timeout else None
-        while (task := self._first_answered()) is None:
-            left = _DEATH_CHECK_SECONDS if deadline is None else min(deadline - time.monotonic(), _DEATH_CHECK_SECONDS)
-            if not self._collect(self.tasks[0].worker, left):
-                self._check_workers()
-                if left <= 0:
-                    raise RuntimeError(f"DataLoader timed out after {self.timeout} seconds")
-        self.tasks.remove(task)
+    def _fail(self) -> None:
+        self.has_failed = True
+        self.shut_down(at_once=True)
+
+    def __iter__(self) -> "Iterator":
+        return self
+
+    def __len__(self) -> int:
+        return len(self.settings.sources.sampler)
+
+    def __next__(self) -> Any:
+        begun = time.perf_counter()
+        try:
+            with chosen.profiled():
+                batch = self._next_batch()
+        except KeyboardInterrupt:
+            # It may have come between the two halves of an answer.
+            self._fail()
+            raise
+        self.delivered = self.epoch.delivered = self.epoch.delivered + 1
+        self.stats.batches += 1
+        now = time.perf_counter()
+        if self.left_at is None:
+            self.stats.startup_seconds += now - begun
+        else:
+            self.stats.waiting_seconds += now - begun
+            self.stats.consuming_seconds += begun - self.left_at
+        self.left_at, self.is_resumed = now, False
+        if (claimed := self.settings.claimed_length) is not None and self.delivered > claimed:
+            text = f"Length of IterableDataset {self.settings.recipe.dataset} was reported to be {claimed}"
+            warnings.warn(f"{text}, but {self.delivered} samples have been fetched.", stacklevel=2)
+        return batch
+
+    def _next_batch(self) -> Any:
+        if self.has_failed and self.settings.workers:
+            raise RuntimeError("this DataLoader iterator's workers have been ended; start a new epoch")
+        while (task := self._fetch_here() if self.epoch.fetcher else self._fetch_from_crew()) is not None:
+            self.stats.skipped_samples += task.skipped
+            if task.kind == worker.ERROR:
+                self.is_resumed = False
+                raise task.value.exception()
+            if task.kind == worker.BATCH:
+                return self._deliver(task)
+        self.epoch.is_finished = not self.epoch.tasks
+        if not self.settings.is_persistent:
+            self.shut_down()
+        if not self.is_resumed:
+            raise StopIteration
+        # The state was saved after its epoch's last batch, so what was asked for is the next epoch.
+        self.engine.loaded = checkpoint.save(self.engine, self.settings) if self.epoch.fetcher else None
+        self._start_epoch()
+        return self._next_batch()
+
+    def _fetch_here(self) -> Task | None:
+        epoch, fetcher, begun = self.epoch, self.epoch.fetcher, time.perf_counter()
+        assert fetcher is not None
+        if not epoch.tasks and (indices := epoch.sampling.draw()) is not END:
+            epoch.tasks.append(Task(indices, None))
+        if not epoch.tasks:
+            return None
+        # It stays listed until it is done, so that a state saved after Ctrl-C includes it.
+        task = Task(epoch.tasks[0].indices, None, worker.BATCH)
+        try:
+            with self._own_generators():
+                task.value = fetcher.fetch(epoch.key, task.indices)
+        except (Emptied, Exhausted) as end:
+            task.kind = worker.EMPTIED if isinstance(end, Emptied) else worker.EXHAUSTED
+        except Exception as error:
+            epoch.tasks.popleft()
+            error.add_note(f"The DataLoader was {activity(fetcher.doing)}.")
+            raise
+        epoch.tasks.popleft()
+        task.skipped = fetcher.skipped
+        self.stats.add(time.perf_counter() - begun - fetcher.collate_seconds, fetcher.collate_seconds, 0)
+        if task.kind == worker.EXHAUSTED:
+            self.stats.skipped_samples += task.skipped
+            return None
         return task
 
-    def _first_answered(self) -> _Task | None:
-        candidates = itertools.islice(self.tasks, 1 if self.ready is None else None)
-        return next((task for task in candidates if task.outcome is not None), None)
+    def _fetch_from_crew(self) -> Task | None:
+        if self.crew is None or not self.epoch.tasks:
+            return None
+        task = self._take_answered()
+        assert task.worker is not None
+        if task.worker not in self.epoch.exhausted_workers:
+            if task.kind == worker.EXHAUSTED:
+                self.epoch.exhausted_workers.add(task.worker)
+            self._order_one()
+        return task
 
-    def _collect(self, source: _Worker, timeout: float) -> bool:
-        """Takes one outcome: from `source`, or from whoever has one if order does not matter."""
-        gpu = self.transfer.gpu if self.transfer else torch.cuda.current_device() if self.pins else None
-        try:
-            if self.ready is not None:
-                source = self.workers[self.ready.get(timeout=timeout)]
-            kind, value = (
-                source.outcomes.get(timeout=timeout) if gpu is None else source.outcomes._get_pinned(timeout, gpu)
-            )
-            if kind == Outcome.BATCH:
-                value = self.transfer.start(value) if self.transfer else seams.pin(value) if self.pins else value
-        except queue.Empty:
-            return False
-        except Exception:
-            kind, value = Outcome.ERROR, seams.ExceptionWrapper(where="while receiving a DataLoader worker's batch")
-        source.unanswered.popleft().outcome = kind, value
-        return True
-
-    def _deliver(self, batch: Any) -> Any:
-        if self.transfer is None:
-            return batch
-        assert isinstance(batch, Arriving)
-        for task in itertools.islice(self.tasks, _LOOKAHEAD):
-            if task.outcome is None and not (self.transfer.has_room() and self._collect(task.worker, 0)):
-                break
-        return batch.finish()
-
-    def _check_workers(self) -> None:
-        for index, each in enumerate(self.workers):
-            assert each.process is not None
-            if (code := each.process.exitcode) is not None and each.outcomes.empty():
-                self.shut_down()
-                cause = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
-                raise RuntimeError(f"DataLoader worker {index} (pid {each.process.pid}) {cause}")
-
-    def shut_down(self) -> None:
-        workers, self.workers = self.workers, []
-        if os.getpid() != self.pid or not workers:
+    def _order_one(self) -> None:
+        settings, epoch = self.settings, self.epoch
+        turns = ((epoch.next_worker + step) % settings.workers for step in range(settings.workers))
+        active = (index for index in turns if index not in epoch.exhausted_workers)
+        if settings.in_order or settings.is_stateless:
+            index = next(active, None)
+        else:
+            index = min(active, key=[task.worker for task in epoch.tasks].count, default=None)
+        if index is None or (indices := epoch.sampling.draw()) is END:
             return
-        self.tasks.clear()
-        for each in workers:
-            while not each.orders.empty():
-                try:
-                    each.orders.get_nowait()
-                except queue.Empty:
-                    break
-            each.orders.put((int(Order.STOP), None))
-        deadline = time.monotonic() + _STOP_SECONDS
-        for each in workers:
-            assert each.process is not None
-            each.process.join(max(deadline - time.monotonic(), 0))
-            if each.process.exitcode is None:
-                each.process.kill()
-                each.process.join()
-            each.orders.close()
-            each.outcomes.close()
+        assert self.crew is not None
+        task, epoch.next_worker = (
+            Task(indices, None if settings.is_stateless else index),
+            (index + 1) % settings.workers,
+        )
+        self.crew.order(task, epoch.key)
+        epoch.tasks.append(task)
+
+    def _take_answered(self) -> Task:
+        """Waits for the task that is to be delivered next, and takes it off the list."""
+        crew, tasks, timeout = self.crew, self.epoch.tasks, self.settings.timeout
+        assert crew is not None
+        begun = now = time.perf_counter()
+        while True:
+            if now - self.last_check >= _DEATH_CHECK_SECONDS:
+                self._check_crew(crew)
+            candidates = itertools.islice(tasks, 1 if self.settings.in_order else None)
+            if task := next((task for task in candidates if task.kind is not None), None):
+                break
+            left = begun + timeout - now if timeout else _DEATH_CHECK_SECONDS
+            if not crew.collect(min(left, _DEATH_CHECK_SECONDS), self.pinning_gpu) and left <= 0:
+                raise RuntimeError(f"DataLoader timed out after {timeout:g} seconds.{crew.stacks_of(tasks[0])}")
+            now = time.perf_counter()
+        tasks.remove(task)
+        assert task.worker is not None
+        self.epoch.changes[task.worker] = task.changes
+        return task
+
+    def _check_crew(self, crew: Crew) -> None:
+        with self._ending_on_failure():
+            crew.start_more()
+            while (index := crew.dead()) is not None:
+                while crew.collect(0, self.pinning_gpu):
+                    pass
+                text, limit = crew.obituary(index), self.settings.options.max_restarts
+                if self.restarts == limit:
+                    raise RuntimeError(f"{text}, after {limit} restart(s) in this epoch" if limit else text)
+                if obstacle := crew.replace(index, self.epoch.key[0]):
+                    raise RuntimeError(f"{text}. It cannot be restarted: {obstacle}")
+                self.restarts += 1
+                self.stats.restarts += 1
+        self.last_check = time.perf_counter()
+
+    def _deliver(self, task: Task) -> Any:
+        transfer, begun = self.transfer, time.perf_counter()
+        if transfer is None:
+            batch = task.value if self.pinning_gpu is None else chosen.pin(task.value)
+        else:
+            batch = transfer.finish(task.value if task.is_arriving else transfer.start(task.value))
+            self._look_ahead(transfer)
+            self.stats.copying_seconds += transfer.seconds
+            transfer.seconds = 0
+        self.stats.copying_seconds += time.perf_counter() - begun
+        return batch
+
+    def _look_ahead(self, transfer: Transfer) -> None:
+        for task in itertools.islice(self.epoch.tasks, _LOOKAHEAD if self.crew is not None else 0):
+            while task.kind is None and self.crew is not None and self.crew.collect(0, self.pinning_gpu):
+                pass
+            if task.kind != worker.BATCH or not (task.is_arriving or transfer.has_room()):
+                return
+            if not task.is_arriving:
+                # An error comes up again in that batch's own turn.
+                with contextlib.suppress(Exception):
+                    task.value, task.is_arriving = transfer.start(task.value), True
+
+    def shut_down(self, at_once: bool = False) -> None:
+        crew, self.crew = self.crew, None
+        if crew is not None:
+            # The loader keeps the tasks, for its state.
+            for task in self.epoch.tasks:
+                task.value = None
+            crew.end(at_once)
+
+    def __del__(self) -> None:
+        self.shut_down()

@@ -1,33 +1,39 @@
 """The public class."""
 
-from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Literal, TypeVar
 
-import torch
-from torch.utils.data import Dataset, Sampler
-
-from .. import _gpu
-from . import seams
-from .iterator import WorkerIterator
-from .transfer import Transfer
+from . import checkpoint
+from .backend import chosen
+from .engine import Carrier, Engine, Options, Settings
+from .iterator import Iterator
 
 T_co = TypeVar("T_co", covariant=True)
 
+_OPTIONS = {field.name for field in dataclasses.fields(Options)}
 
-class DataLoader(torch.utils.data.DataLoader[T_co]):
+
+class DataLoader(chosen.Loader[T_co]):
     """`torch.utils.data.DataLoader`, with workers that collate straight into shared memory.
 
-    It takes PyTorch's arguments, and gives the same batches for the same seed. With `device`,
-    the batches' tensors arrive on that device, copied while the previous batch is in use.
+    It takes PyTorch's arguments, and gives the same batches for the same seed. Without PyTorch
+    installed, it gives NumPy batches. It also takes:
+
+    - `device`: deliver batches there, copied while the previous one is in use.
+    - `seed_per_sample`: seed each sample from the seed, the epoch and its index, so that results
+      do not depend on the workers.
+    - `max_restarts`: how many dead workers to replace in an epoch. Their batches are made again.
+    - `on_error`: with "skip", drop and count the samples that raise.
     """
 
     def __init__(
         self,
-        dataset: Dataset[T_co],
+        dataset: Any,
         batch_size: int | None = 1,
         shuffle: bool | None = None,
-        sampler: Sampler[Any] | Iterable[Any] | None = None,
-        batch_sampler: Sampler[list[Any]] | Iterable[list[Any]] | None = None,
+        sampler: Iterable[Any] | None = None,
+        batch_sampler: Iterable[list[Any]] | None = None,
         num_workers: int = 0,
         collate_fn: Callable[[list[Any]], Any] | None = None,
         pin_memory: bool = False,
@@ -35,40 +41,67 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         timeout: float = 0,
         worker_init_fn: Callable[[int], None] | None = None,
         multiprocessing_context: Any = None,
-        generator: torch.Generator | None = None,
+        generator: Any = None,
         *,
         prefetch_factor: int | None = None,
         persistent_workers: bool = False,
         pin_memory_device: str = "",
         in_order: bool = True,
-        device: torch.device | str | int | None = None,
+        device: object = None,
+        seed_per_sample: bool = False,
+        max_restarts: int = 0,
+        on_error: Literal["raise", "skip"] = "raise",
     ) -> None:
+        self._engine = Engine(Options(device, seed_per_sample, max_restarts, on_error))
+        # Frameworks rebuild a loader from the attributes that are named after its parameters.
+        vars(self).update(vars(self._engine.options))
         super().__init__(
             dataset,
-            batch_size,
-            shuffle,
-            sampler,
-            batch_sampler,
-            num_workers,
-            collate_fn,
-            pin_memory,
-            drop_last,
-            timeout,
-            worker_init_fn,
-            multiprocessing_context,
-            generator,
+            batch_size=batch_size,
+            shuffle=shuffle,
+            sampler=sampler,
+            batch_sampler=batch_sampler,
+            num_workers=num_workers,
+            collate_fn=collate_fn,
+            pin_memory=pin_memory,
+            drop_last=drop_last,
+            timeout=timeout,
+            worker_init_fn=worker_init_fn,
+            multiprocessing_context=multiprocessing_context,
+            generator=generator,
             prefetch_factor=prefetch_factor,
             persistent_workers=persistent_workers,
             pin_memory_device=pin_memory_device,
             in_order=in_order,
         )
-        if device is not None:
-            _gpu.gpu_index(device)
-        self.device = device
 
-    def _get_iterator(self) -> Any:
-        gpu = None if self.device is None else _gpu.gpu_index(self.device)
-        transfer = None if gpu is None else Transfer(gpu)
-        if self.num_workers > 0:
-            return WorkerIterator(self, transfer)
-        return seams.LocalIterator(self, lambda batch: batch if transfer is None else transfer.start(batch).finish())
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _OPTIONS:
+            self._engine.options = dataclasses.replace(self._engine.options, **{name: value})
+        super().__setattr__(name, Carrier.of(value, self._engine) if name == "timeout" else value)
+
+    def _get_iterator(self) -> Iterator:
+        return Iterator(self, self._engine)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The place after the last batch delivered, as versioned plain data. It includes the
+        `state_dict()` of the dataset, the samplers and their iterators, where they have one."""
+        return checkpoint.save(self._engine, Settings(self, self._engine.options))
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Has the next iterator go on from `state`, with exactly the batches that would have followed.
+
+        Raises `ValueError` if they would differ. After an epoch's last batch, the next epoch follows.
+        """
+        self._engine.loaded = checkpoint.load(state, Settings(self, self._engine.options))
+        chosen.forget_iterator(self)
+
+    def stats(self) -> dict[str, Any]:
+        """Where the time has gone, over all epochs so far.
+
+        `waiting_seconds` and `consuming_seconds` are the training loop's time inside the loader and
+        outside it; `startup_seconds` is the wait for each epoch's first batch. `fetching_seconds`,
+        `collating_seconds` and `copying_seconds` are summed over the workers. `is_bottleneck` is true
+        if the loop waits for more than a tenth of its time.
+        """
+        return self._engine.stats.report()

@@ -1,18 +1,116 @@
-"""Every private name of PyTorch's DataLoader that ours relies on. `tests/test_torch_seams.py` checks each."""
+"""The backend with PyTorch, and every private name of its DataLoader that we rely on.
 
+`plain.py` has the same names. `tests/test_torch_seams.py` checks the private ones.
+"""
+
+import contextlib
 import random
+import threading
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils.data import dataloader
+from torch.utils.data import IterDataPipe, MapDataPipe, dataloader, get_worker_info, graph_settings
 from torch.utils.data._utils import collate, pin_memory, worker
 
-ExceptionWrapper = torch._utils.ExceptionWrapper
-collate_functions = collate.default_collate_fn_map
-collate_tensors = collate.collate_tensor_fn
-collate_arrays = collate.collate_numpy_array_fn
-pin: Callable[[Any], Any] = pin_memory.pin_memory
+from .. import _native
+from .._libraries import torch_memory
+
+__all__ = ["get_worker_info"]
+
+Loader = torch.utils.data.DataLoader
+BatchSampler = torch.utils.data.BatchSampler
+default_context = torch.multiprocessing
+
+
+class IteratorBase(dataloader._MultiProcessingDataLoaderIter):
+    """The class and the methods by which frameworks recognise workers, restart them and shut them down."""
+
+    delivered: int
+
+    def _reset(self, loader: Any, first_iter: bool = False) -> None:
+        self.restart(loader)
+
+    def _shutdown_workers(self) -> None:
+        self.shut_down()
+
+    @property
+    def _num_yielded(self) -> int:  # type: ignore[override]
+        return self.delivered
+
+
+def replace_iterators(choose: Callable[[Any], Any]) -> None:
+    """Has every DataLoader ask `choose` for its iterator, and make its own if that returns None."""
+    original = Loader._get_iterator
+
+    def get_iterator(loader: Any) -> Any:
+        iterator = choose(loader)
+        return original(loader) if iterator is None else iterator
+
+    Loader._get_iterator = get_iterator  # type: ignore[assignment]
+
+
+def forget_iterator(loader: Any) -> None:
+    loader._iterator = None
+
+
+def describe(loader: Any) -> tuple[bool, Any, int | None]:
+    """Whether the dataset is iterable, the sampler of index batches, and the length that the dataset has claimed."""
+    is_iterable = loader._dataset_kind == dataloader._DatasetKind.Iterable
+    return is_iterable, loader._index_sampler, loader._IterableDataset_len_called
+
+
+def profiled() -> contextlib.AbstractContextManager[Any]:
+    if torch.autograd._profiler_enabled():
+        return torch.autograd.profiler.record_function("enumerate(DataLoader)#tensorferry.__next__")
+    return contextlib.nullcontext()
+
+
+def rank() -> int:
+    return int(dataloader._get_distributed_settings()[1])
+
+
+def draw_seed(generator: Any) -> int:
+    return int(torch.empty((), dtype=torch.int64).random_(generator=generator).item())
+
+
+def pipe_settings(dataset: Any, generator: Any) -> tuple[int | None, int, int] | None:
+    """For a DataPipe: this epoch's seed if it shuffles by one, the world's size and the rank."""
+    if not isinstance(dataset, IterDataPipe | MapDataPipe):
+        return None
+    size, rank = dataloader._get_distributed_settings()
+    if not isinstance(dataset, IterDataPipe):
+        return None, size, rank
+    group = torch.distributed.new_group(backend="gloo") if size > 1 else None
+    return dataloader._share_dist_seed(generator, group), size, rank
+
+
+def prepare_pipe(dataset: Any, settings: tuple[int | None, int, int], is_first_epoch: bool) -> None:
+    seed, size, rank = settings
+    if seed is not None:
+        graph_settings.apply_random_seed(dataset, torch.Generator().manual_seed(seed))
+    if is_first_epoch and (info := get_worker_info()) is not None:
+        graph_settings.apply_sharding(dataset, size * info.num_workers, info.id * size + rank)
+    elif is_first_epoch:
+        graph_settings.apply_sharding(dataset, size, rank)
+
+
+def pinning_gpu(loader: Any) -> int | None:
+    """The GPU whose context pins batches, if they are to be pinned and can be."""
+    if loader.pin_memory and not torch.cuda.is_available():
+        text = "'pin_memory' argument is set as true but no accelerator is found, so pinned memory won't be used."
+        warnings.warn(text, stacklevel=4)
+        return None
+    return torch.cuda.current_device() if loader.pin_memory else None
+
+
+def pin(batch: Any) -> Any:
+    """Pins what is not pinned already, through each object's own `pin_memory`. If the driver refuses, it goes unpinned."""
+    try:
+        return pin_memory.pin_memory(batch)
+    except (torch.AcceleratorError, torch.OutOfMemoryError):
+        return batch
 
 
 def become_worker(dataset: Any, index: int, count: int, base_seed: int) -> None:
@@ -27,58 +125,42 @@ def become_worker(dataset: Any, index: int, count: int, base_seed: int) -> None:
     worker._worker_info = worker.WorkerInfo(id=index, num_workers=count, seed=base_seed + index, dataset=dataset)
 
 
-def make_fetcher(dataset: Any, batched: bool, collate_fn: Any, drop_last: bool) -> Callable[[Any], Any]:
-    kinds = dataloader._DatasetKind
-    kind = kinds.Iterable if isinstance(dataset, torch.utils.data.IterableDataset) else kinds.Map
-    fetch: Callable[[Any], Any] = kinds.create_fetcher(kind, dataset, batched, collate_fn, drop_last).fetch
-    return fetch
+class _Collating(threading.local):
+    # Set while this thread fetches for one of our loaders.
+    collator: _native.Collator | None = None
 
 
-class Iterator(dataloader._MultiProcessingDataLoaderIter):
-    """PyTorch's bookkeeping and random draws, under the class by which frameworks recognise workers to shut down."""
-
-    def __init__(self, loader: Any) -> None:
-        dataloader._BaseDataLoaderIter.__init__(self, loader)
-        self.dataset = self._dataset
-        self.batched = bool(self._auto_collation)
-        self.base_seed = int(self._base_seed)
-        self.pins = bool(self._pin_memory)
-
-    def start_epoch(self) -> None:
-        raise NotImplementedError
-
-    def next_batch(self) -> Any:
-        raise NotImplementedError
-
-    def shut_down(self) -> None:
-        raise NotImplementedError
-
-    def next_indices(self) -> Any:
-        return self._next_index()
-
-    def restart(self, loader: Any) -> None:
-        dataloader._BaseDataLoaderIter._reset(self, loader)
-        self.start_epoch()
-
-    def _reset(self, loader: Any, first_iter: bool = False) -> None:
-        self.restart(loader)
-
-    def _next_data(self) -> Any:
-        return self.next_batch()
-
-    def _shutdown_workers(self) -> None:
-        self.shut_down()
-
-    def __del__(self) -> None:
-        self.shut_down()
+collating = _Collating()
 
 
-class LocalIterator(dataloader._SingleProcessDataLoaderIter):
-    """PyTorch's iterator for no workers, with a last step for each batch."""
+def _natively(original: Callable[..., Any]) -> Callable[..., Any]:
+    def stack(batch: list[Any], *, collate_fn_map: Any = None) -> Any:
+        # PyTorch's entry for NumPy arrays hands them to the one for tensors, which may be a user's.
+        if collating.collator is not None and (collate_fn_map or {}).get(torch.Tensor) is _ENTRIES[torch.Tensor]:
+            # Outside a worker, PyTorch keeps the samples' memory format.
+            stacked = collating.collator.stack(batch, get_worker_info() is not None)
+            if stacked is not None:
+                return stacked.torch()
+        return original(batch, collate_fn_map=collate_fn_map)
 
-    def __init__(self, loader: Any, finish: Callable[[Any], Any]) -> None:
-        super().__init__(loader)
-        self._finish = finish
+    return stack
 
-    def _next_data(self) -> Any:
-        return self._finish(super()._next_data())
+
+_ENTRIES = {
+    cls: _natively(function)
+    for cls, function in collate.default_collate_fn_map.items()
+    if function in (collate.collate_tensor_fn, collate.collate_numpy_array_fn)
+}
+collate.default_collate_fn_map.update(_ENTRIES)
+_ENTRIES.setdefault(torch.Tensor, _natively(collate.collate_tensor_fn))
+
+
+def collate_in_worker(collator: _native.Collator) -> None:
+    """Keeps every collation in this process out of /dev/shm: PyTorch's of irregular samples, and PyG's."""
+
+    def new_shared(size: int, *, device: Any = "cpu") -> torch.UntypedStorage:
+        if torch.device(device).type != "cpu" or size == 0:
+            return torch.UntypedStorage(size, device=device)
+        return torch_memory.storage_over(collator.scratch(size))
+
+    torch.UntypedStorage._new_shared = staticmethod(new_shared)  # type: ignore[method-assign]

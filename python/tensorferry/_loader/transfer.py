@@ -2,7 +2,6 @@
 
 import functools
 from collections import deque
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,6 +12,9 @@ from .._errors import CudaError
 # Enough to keep the bus busy. Without a limit, workers that outrun it would fill the memory.
 _COPIES_IN_FLIGHT = 3
 
+# A batch whose copy has been queued, its new tensors, and the event that follows the copy.
+Arriving = tuple[Any, list[torch.Tensor], torch.cuda.Event]
+
 
 @functools.cache
 def _copy_stream(gpu: int) -> torch.cuda.Stream:
@@ -20,22 +22,8 @@ def _copy_stream(gpu: int) -> torch.cuda.Stream:
     return torch.cuda.Stream(gpu)
 
 
-@dataclass
-class Arriving:
-    """A batch whose copy has been queued."""
-
-    gpu: int
-    batch: Any
-    tensors: list[torch.Tensor]
-    copied: torch.cuda.Event
-
-    def finish(self) -> Any:
-        """The batch, ready on the current stream."""
-        stream = torch.cuda.current_stream(self.gpu)
-        stream.wait_event(self.copied)
-        for tensor in self.tensors:
-            tensor.record_stream(stream)
-        return self.batch
+def _moves_itself(obj: object) -> bool:
+    return callable(getattr(type(obj), "to", None))
 
 
 class Transfer:
@@ -43,28 +31,57 @@ class Transfer:
         if gpu >= torch.cuda.device_count():
             raise CudaError(f"there is no cuda:{gpu}: PyTorch sees {torch.cuda.device_count()} GPU(s)")
         self.gpu = gpu
-        self._in_flight: deque[torch.cuda.Event] = deque()
+        # The time that the GPU has spent on finished copies.
+        self.seconds = 0.0
+        self._in_flight: deque[tuple[torch.cuda.Event, torch.cuda.Event]] = deque()
 
     def has_room(self) -> bool:
-        return len(self._in_flight) < _COPIES_IN_FLIGHT or self._in_flight[0].query()
+        return len(self._in_flight) < _COPIES_IN_FLIGHT or self._in_flight[0][1].query()
 
     def start(self, batch: Any) -> Arriving:
         if len(self._in_flight) == _COPIES_IN_FLIGHT:
-            self._in_flight.popleft().synchronize()
+            begun, copied = self._in_flight.popleft()
+            copied.synchronize()
+            self.seconds += begun.elapsed_time(copied) / 1000
+        else:
+            begun, copied = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         stream, device = _copy_stream(self.gpu), torch.device("cuda", self.gpu)
         tensors: list[torch.Tensor] = []
 
-        def copy(array: Any) -> Any:
-            if not isinstance(array, torch.Tensor):
-                return array
-            if not array.is_cpu or array.layout is not torch.strided:
-                return array.to(device)
-            with torch.cuda.device(self.gpu), stream:
-                tensors.append(array.to(device, non_blocking=True))
-            return tensors[-1]
+        def note(array: Any) -> Any:
+            if isinstance(array, torch.Tensor) and array.is_cuda:
+                tensors.append(array)
+            return array
 
-        moved = _tree.map_arrays(batch, copy)
-        self._in_flight.append(stream.record_event())
-        arriving = Arriving(self.gpu, moved, tensors.copy(), self._in_flight[-1])
-        tensors.clear()
-        return arriving
+        def copy(obj: Any) -> Any:
+            if isinstance(obj, torch.Tensor) and not (obj.is_cpu and obj.layout is torch.strided):
+                # It may be the result of work on the caller's stream, or have parts that cannot be recorded.
+                return obj.to(device)
+            with stream:
+                if isinstance(obj, torch.Tensor):
+                    return note(obj.to(device, non_blocking=True))
+                # Such as a PackedSequence, which knows which of its tensors must stay behind.
+                moved = obj.to(device)
+                return _tree.map_arrays(obj if moved is None else moved, note)
+
+        # The guard comes first, or leaving the stream would create a context on the current GPU.
+        with torch.cuda.device(self.gpu):
+            begun.record(stream)
+            moved = _tree.map_arrays(batch, copy, _moves_itself)
+            copied.record(stream)
+        self._in_flight.append((begun, copied))
+        try:
+            return moved, tensors.copy(), copied
+        finally:
+            # The walk's closures refer to each other, and would keep these until a collection.
+            tensors.clear()
+
+    def finish(self, arriving: Arriving) -> Any:
+        """The batch, ready on the current stream."""
+        batch, tensors, copied = arriving
+        stream = torch.cuda.current_stream(self.gpu)
+        # If the event has been reused, it stands for a later copy on the same stream.
+        stream.wait_event(copied)
+        for tensor in tensors:
+            tensor.record_stream(stream)
+        return batch

@@ -1,84 +1,127 @@
-"""A worker process: fetches and collates the batches that it is asked for."""
+"""A worker process: fetches and collates the batches that it is asked for.
 
-import enum
+For each order it puts the batch or a `Failure` on its own queue, and then a report on the queue
+that all workers share. A batch that cannot be rebuilt is thus still known by its task.
+"""
+
+import faulthandler
+import gc
+import pickle
 import signal
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from torch.utils.data import IterableDataset
-
 from .. import _native
-from . import collate, seams
+from . import randomness
+from .backend import chosen
+from .failure import Failure, activity
+from .fetch import Emptied, Exhausted, Fetcher, Recipe
 
-
-class Order(enum.IntEnum):
-    """What the training process sends, with a batch's indices or None."""
-
-    FETCH = 0
-    NEW_EPOCH = 1
-    STOP = 2
-
-
-class Outcome(enum.IntEnum):
-    """What a worker sends for each fetch, with the batch, the error or None."""
-
-    BATCH = 0
-    ERROR = 1
-    EXHAUSTED = 2
+BATCH, ERROR, EXHAUSTED, EMPTIED = range(4)
+# On the board, in place of a task.
+STARTING, IDLE = 0, -1
+# Has a worker write its stack, even from inside native code. Programs are unlikely to use it themselves.
+STACK_SIGNAL = signal.SIGRTMAX - 1
 
 
 @dataclass
 class Job:
-    """What all the workers of one iterator have in common."""
+    """What all the workers of one crew have in common."""
 
-    dataset: Any
-    batched: bool
-    collate_fn: Any
-    drop_last: bool
+    recipe: Recipe
     init_fn: Callable[[int], None] | None
     base_seed: int
     workers: int
+
+
+@dataclass
+class Post:
+    """One worker's place in the crew."""
+
+    index: int
     parent: int
-    # Where workers put their index after each outcome, if batches may come in any order.
-    ready: _native.Queue[int] | None
+    # Brings the handle for stacks, the saved state and the shipment; and then the orders, unless those are shared.
+    inbox: "_native.Queue[Any]"
+    orders: "_native.Queue[Any]"
+    outcomes: "_native.Queue[Any]"
+    reports: "_native.Queue[Any]"
+    # For each worker, the task that it is on.
+    board: _native.Tensor
 
 
-def run(job: Job, index: int, orders: _native.Queue[Any], outcomes: _native.Queue[Any]) -> None:
-    _native.die_with(job.parent)
-    # Ctrl-C reaches the whole process group. The training process decides what it means.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+def _settle_in(post: Post, stacks: _native.Handle) -> None:
+    _native.die_with(post.parent)
+    # Ctrl-C reaches the whole process group, and the training process decides what it means.
+    signal.signal(signal.SIGINT, lambda *_: None)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    seams.become_worker(job.dataset, index, job.workers, job.base_seed)
-    collate.into_arena_of(outcomes)
-    where = f"in DataLoader worker process {index}"
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+    faulthandler.register(STACK_SIGNAL, stacks.fileno(), all_threads=True)
+    memoryview(post.board)[post.index] = IDLE
 
-    def new_epoch(first: bool) -> Callable[[Any], Any] | Any:
-        try:
-            if first and job.init_fn is not None:
-                job.init_fn(index)
-            return seams.make_fetcher(job.dataset, job.batched, job.collate_fn, job.drop_last)
-        except Exception:
-            return seams.ExceptionWrapper(where=where)
 
-    fetch, exhausted = new_epoch(first=True), False
-    while (message := orders.get())[0] != Order.STOP:
-        if message[0] == Order.NEW_EPOCH:
-            fetch, exhausted = new_epoch(first=False), False
-            continue
+class _Tracker:
+    """Reports what has changed in the state that a replacement for this worker would need."""
+
+    def __init__(self, fetcher: Fetcher) -> None:
+        self.fetcher, self.last = fetcher, dict[str, Any]()
+
+    def changes(self, is_seeded: bool) -> dict[str, Any]:
         try:
-            if exhausted:
-                raise StopIteration
-            if isinstance(fetch, seams.ExceptionWrapper):
-                outcomes.put((int(Outcome.ERROR), fetch))
-            else:
-                outcomes.put((int(Outcome.BATCH), fetch(message[1])), copy=False)
+            own = self.fetcher.state()
+            now = {"own": pickle.dumps(own) if own else None}
         except Exception as error:
-            exhausted = isinstance(error, StopIteration) and isinstance(job.dataset, IterableDataset)
-            outcomes.put(
-                (int(Outcome.EXHAUSTED), None)
-                if exhausted
-                else (int(Outcome.ERROR), seams.ExceptionWrapper(where=where))
-            )
-        if job.ready is not None:
-            job.ready.put(index)
+            now = {"own": pickle.dumps({"unavailable": repr(error)})}
+        if not is_seeded:
+            now |= randomness.capture()
+        last, self.last = self.last, now
+        return {name: value for name, value in now.items() if value != last.get(name)}
+
+
+def saved_state(changes: dict[str, Any]) -> dict[str, Any]:
+    """What a `Fetcher` takes, from a worker's accumulated changes."""
+    own, random = changes.get("own"), {name: value for name, value in changes.items() if name != "own"}
+    return (pickle.loads(own) if own else {}) | ({"random": random} if random else {})
+
+
+def run(post: Post, job: Job | None, inherited: list[Any]) -> None:
+    stacks, saved, shipment = post.inbox.get()
+    _settle_in(post, stacks)
+    board, where = memoryview(post.board), f"in DataLoader worker process {post.index}"
+    try:
+        if job is None:
+            from . import shipping
+
+            job = shipping.unpack(shipment, inherited)
+        # A collection would write to every object inherited from the parent, and so copy its page.
+        gc.freeze()
+        chosen.become_worker(job.recipe.dataset, post.index, job.workers, job.base_seed)
+        chosen.collate_in_worker(collator := _native.Collator(post.outcomes, None))
+        if job.init_fn is not None:
+            job.init_fn(post.index)
+        fetcher = Fetcher(job.recipe, collator, post.index, saved)
+    except Exception as error:
+        failure = Failure.of(error, f"{where}, while starting")
+        while (order := post.orders.get()) is not None:
+            post.outcomes.put(failure)
+            post.reports.put((post.index, order[0], ERROR, 0, 0.0, 0.0, 0.0, {}))
+        return
+    tracker = _Tracker(fetcher)
+    while (order := post.orders.get()) is not None:
+        task, key, indices = order
+        board[post.index] = task
+        kind, begun = BATCH, time.perf_counter()
+        try:
+            batch = fetcher.fetch(key, indices)
+            fetched, fetcher.doing = time.perf_counter(), ("sending the batch", None)
+            post.outcomes.put(batch, copy=False)
+        except (Exhausted, Emptied) as end:
+            kind, fetched = EXHAUSTED if isinstance(end, Exhausted) else EMPTIED, time.perf_counter()
+        except Exception as error:
+            kind, fetched = ERROR, time.perf_counter()
+            post.outcomes.put(Failure.of(error, f"{where}, while {activity(fetcher.doing)}"))
+        batch = None
+        seconds = fetched - begun - fetcher.collate_seconds, fetcher.collate_seconds, time.perf_counter() - fetched
+        post.reports.put((post.index, task, kind, fetcher.skipped, *seconds, tracker.changes(key[1] is not None)))
+        board[post.index] = IDLE

@@ -150,10 +150,7 @@ impl Group {
 impl Hold {
     /// A duplicate of the handle that [`Group::attach`] made this block for.
     pub fn attachment(&self, wait: &Wait<'_>) -> Result<Handle> {
-        let segment = self.group.control().segment_of(self.id);
-        let handle =
-            if segment.space() == Space::HANDLE { self.group.member.fetch(segment.key.get(), wait)? } else { None };
-        handle.ok_or(Error::Corrupt("a message names a handle that it does not carry"))
+        self.group.handle_of(self.group.control().segment_of(self.id).key.get(), wait)
     }
 }
 

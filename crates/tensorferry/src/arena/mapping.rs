@@ -83,8 +83,7 @@ impl Group {
         let segment = &self.control().segments[index as usize];
         let (key, len) = (segment.key.get(), segment.bytes());
         let gpu = self.gpu_of(segment.space(), wait)?;
-        let handle =
-            self.member.fetch(key, wait)?.ok_or(Error::Corrupt("the keeper lacks a segment that is in use"))?;
+        let handle = self.handle_of(key, wait)?;
         if gpu.is_some() {
             janitor::admit(self)?;
         }
@@ -111,6 +110,11 @@ impl Group {
             Ok(())
         };
         wait.detached(|| self.mappings.owners.with(install))
+    }
+
+    /// The handle of a segment that cannot be retired meanwhile.
+    pub(super) fn handle_of(&self, key: u32, wait: &Wait<'_>) -> Result<os::Handle> {
+        self.member.fetch(key, wait)?.ok_or(Error::Corrupt("the keeper lacks a segment that is in use"))
     }
 
     /// The GPU whose memory `space` is, if it is a GPU's.
@@ -191,6 +195,18 @@ impl Hold {
         // A GPU has room for only so many peers, and a refusal leaves the rest as they were.
         Gpu::active_among(is_closed).filter(|peer| peer.can_reach(owner)).for_each(|peer| drop(open(peer)));
         Ok(())
+    }
+
+    /// A further mapping of this host block, whose writes stay in this process, and the block's address in it.
+    pub fn map_privately(&self, wait: &Wait<'_>) -> Result<(os::Mapping, usize)> {
+        let (control, span) = (self.group.control(), self.span(wait)?);
+        let handle = self.group.handle_of(control.segment_of(self.id).key.get(), wait)?;
+        let offset = control.descriptor(self.id).offset.get() as usize * UNIT;
+        let lead = offset % os::page_size();
+        let mapping =
+            os::Mapping::copy_on_write(&handle, offset - lead..offset + span.len).during("map shared memory")?;
+        let address = mapping.base() + lead;
+        Ok((mapping, address))
     }
 
     /// Whether this process has pinned the block's segment.

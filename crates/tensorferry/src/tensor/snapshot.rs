@@ -57,9 +57,22 @@ impl Tensor {
         Ok(copy)
     }
 
+    /// A view of this host tensor in the arena whose writes stay in this process, and which costs
+    /// memory only for the pages written. Nobody may write to the original from then on.
+    pub fn copy_on_write(&self, wait: &Wait<'_>) -> Result<Self> {
+        let block = self.block().filter(|_| self.device() == Device::Cpu);
+        let block = block.ok_or_else(|| Error::Invalid(format!("{self:?} is not in shared host memory")))?;
+        let (mapping, address) = block.hold().map_privately(wait)?;
+        let data = (address + (self.data_ptr() as usize - block.span.address)) as *mut u8;
+        // SAFETY: the mapping covers the block, and the block's hold keeps the pages that are not copied yet.
+        Ok(unsafe {
+            Self::from_raw(data, self.layout().clone(), Device::Cpu, Some(std::sync::Arc::new((mapping, block))))
+        })
+    }
+
     /// Joins host tensors of one type and shape along a new first dimension, writing each once.
-    /// The row-major result lies in `group`'s arena, unless it is small enough to travel inside a message.
-    pub fn stack(samples: &[Self], group: &Group, wait: &Wait<'_>) -> Result<Self> {
+    /// The row-major result lies in the arena of `group()`, unless it is small enough to travel inside a message.
+    pub fn stack(samples: &[Self], group: impl FnOnce() -> Result<Group>, wait: &Wait<'_>) -> Result<Self> {
         let first = samples.first().ok_or_else(|| Error::Invalid("cannot stack no tensors".into()))?;
         let (dtype, shape) = (first.layout().dtype(), first.layout().shape());
         let differs = |sample: &Self| {
@@ -74,8 +87,11 @@ impl Tensor {
         let (row, layout) =
             (Layout::contiguous(dtype, shape)?, Layout::contiguous(dtype, &[&[samples.len()], shape].concat())?);
         let total = layout.nbytes();
-        let (batch, warm) =
-            if total <= SMALL { (Self::private(layout), 0) } else { Self::allocate(group, layout, Device::Cpu, wait)? };
+        let (batch, warm) = if total <= SMALL {
+            (Self::private(layout), 0)
+        } else {
+            Self::allocate(&group()?, layout, Device::Cpu, wait)?
+        };
         let to = batch.data_ptr() as usize;
         // SAFETY: the batch has one row for each sample, and nobody else knows of it.
         detach_if_long(total, wait, || unsafe {

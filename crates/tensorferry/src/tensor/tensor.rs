@@ -72,9 +72,12 @@ pub struct Tensor {
 impl Tensor {
     /// A tensor born in the shared memory of `group`, with unspecified contents. It is sent by reference.
     pub fn empty(group: &Group, dtype: DType, shape: &[usize], device: Device, wait: &Wait<'_>) -> Result<Self> {
-        let (tensor, _) = Self::allocate(group, Layout::contiguous(dtype, shape)?, device, wait)?;
-        tensor.block().inspect(|block| block.share());
-        Ok(tensor)
+        Self::scratch(group, dtype, shape, device, wait)?.share(group, wait)
+    }
+
+    /// As [`Self::empty`], but not shared on purpose: it is like a received tensor, which [`Sending::PassOn`](crate::Sending::PassOn) passes on.
+    pub fn scratch(group: &Group, dtype: DType, shape: &[usize], device: Device, wait: &Wait<'_>) -> Result<Self> {
+        Ok(Self::allocate(group, Layout::contiguous(dtype, shape)?, device, wait)?.0)
     }
 
     /// A row-major host tensor that owns `elements`.

@@ -28,12 +28,21 @@ pub(crate) struct Mapping {
 
 impl Mapping {
     pub fn new(handle: &Handle, len: usize) -> io::Result<Self> {
-        if (fs::fstat(handle)?.st_size as u64) < len as u64 {
+        Self::of(handle, 0..len, MapFlags::SHARED)
+    }
+
+    /// Maps `bytes`, which start at a page, so that writes stay in this process.
+    pub fn copy_on_write(handle: &Handle, bytes: Range<usize>) -> io::Result<Self> {
+        Self::of(handle, bytes, MapFlags::PRIVATE | MapFlags::NORESERVE)
+    }
+
+    fn of(handle: &Handle, bytes: Range<usize>, flags: MapFlags) -> io::Result<Self> {
+        if (fs::fstat(handle)?.st_size as u64) < bytes.end as u64 {
             return Err(io::Error::new(io::ErrorKind::InvalidData, "it is smaller than its stated size"));
         }
-        let access = ProtFlags::READ | ProtFlags::WRITE;
+        let (access, len) = (ProtFlags::READ | ProtFlags::WRITE, bytes.len());
         // SAFETY: the kernel picks an unused address.
-        let base = unsafe { mm::mmap(std::ptr::null_mut(), len, access, MapFlags::SHARED, handle, 0) }?;
+        let base = unsafe { mm::mmap(std::ptr::null_mut(), len, access, flags, handle, bytes.start as u64) }?;
         let mapping = Self { base: base as usize, len };
         // A core dump would otherwise allocate every untouched page in order to write it out.
         mapping.advise(0..len, Advice::LinuxDontDump)?;

@@ -1,0 +1,196 @@
+"""One epoch's draws from the sampler, and how to get back to any point of them.
+
+A sampler whose own state moves with its position is given that state again. Any other is run again
+from the random states with which the epoch began, and a checksum proves that it repeated itself.
+"""
+
+import copy
+import itertools
+import pickle
+import zlib
+from array import array
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from . import randomness
+from .backend import chosen
+
+END = object()
+
+
+def is_stateful(obj: object) -> bool:
+    return callable(getattr(obj, "state_dict", None)) and callable(getattr(obj, "load_state_dict", None))
+
+
+class _Batches:
+    """What a plain `BatchSampler` does, with the inner iterator within reach."""
+
+    def __init__(self, batch_sampler: Any) -> None:
+        self.sampler, self.size, self.drop_last = (
+            batch_sampler.sampler,
+            batch_sampler.batch_size,
+            batch_sampler.drop_last,
+        )
+        self.inner: Iterator[Any] | None = None
+
+    def start(self) -> Iterator[Any]:
+        if self.inner is None:
+            self.inner = iter(self.sampler)
+        return self.inner
+
+    def __next__(self) -> list[Any]:
+        batch = list(itertools.islice(self.start(), self.size))
+        if not batch or (self.drop_last and len(batch) < self.size):
+            raise StopIteration
+        return batch
+
+
+class Sources:
+    """The samplers and explicit generators behind a loader's order."""
+
+    def __init__(self, sampler: Any, generator: Any) -> None:
+        self.sampler = sampler
+        # Frameworks wrap samplers in samplers.
+        self.chain = [sampler]
+        for each in self.chain:
+            inner = (getattr(each, name, None) for name in ("batch_sampler", "sampler", "_sampler"))
+            self.chain += [new for new in inner if new is not None and not any(new is old for old in self.chain)]
+        generators = [generator, *(getattr(each, "generator", None) for each in self.chain)]
+        self.generators = [
+            each for each in generators if hasattr(each, "manual_seed") or hasattr(each, "bit_generator")
+        ]
+
+    def own_states(self) -> list[Any]:
+        return [copy.deepcopy(each.state_dict()) for each in self.chain if is_stateful(each)]
+
+    def capture(self) -> dict[str, Any]:
+        return {"generators": [randomness.state_of(each) for each in self.generators], "own": self.own_states()}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        stateful = [each for each in self.chain if is_stateful(each)]
+        if (len(stateful), len(self.generators)) != (len(state["own"]), len(state["generators"])):
+            raise ValueError("cannot resume: the state was saved by a loader with another sampler or generator")
+        for each, own in zip(stateful, state["own"], strict=True):
+            each.load_state_dict(copy.deepcopy(own))
+        self.restore_generators(state)
+
+    def restore_generators(self, state: dict[str, Any]) -> None:
+        for each, saved in zip(self.generators, state["generators"], strict=True):
+            randomness.set_state_of(each, saved)
+
+
+class Sampling:
+    def __init__(self, sources: Sources, private: randomness.State | None) -> None:
+        """With `private`, the sampler sees that state of the global generators in place of the process's."""
+        self.sources, self.private = sources, private
+        self.iterator: Any = None
+        self.drawn = self.checksum = 0
+        self.is_exhausted = False
+        # The states before `iter`, and before the first draw.
+        self.origins: list[dict[str, Any]] = []
+        self.after_first_draw = b""
+
+    @contextmanager
+    def _generators(self) -> Iterator[None]:
+        if self.private is None:
+            yield
+            return
+        with randomness.preserved():
+            randomness.restore(self.private)
+            yield
+            self.private = randomness.capture()
+
+    def _origin(self) -> dict[str, Any]:
+        return {**self.sources.capture(), "random": randomness.capture()}
+
+    def _iter(self) -> None:
+        sampler = self.sources.sampler
+        self.iterator = _Batches(sampler) if type(sampler) is chosen.BatchSampler else iter(sampler)
+
+    def start(self) -> None:
+        with self._generators():
+            self.origins = [self._origin()]
+            self._iter()
+
+    def draw(self) -> Any:
+        """The next batch's indices, or `END`."""
+        if self.is_exhausted:
+            return END
+        if self.private is None:
+            return self._draw()
+        with self._generators():
+            return self._draw()
+
+    def _draw(self) -> Any:
+        if self.drawn == 0:
+            self.origins[1:] = [self._origin()]
+        indices = next(self.iterator, END)
+        if indices is END:
+            self.is_exhausted = True
+            return END
+        self.drawn, self.checksum = self.drawn + 1, _checksum(indices, self.checksum)
+        if self.drawn == 1:
+            self.after_first_draw = _fingerprint(self.sources.own_states())
+        return indices
+
+    def _iterators(self) -> list[Any]:
+        inner = self.iterator.start() if isinstance(self.iterator, _Batches) else self.iterator
+        return [inner] if is_stateful(inner) and not any(inner is each for each in self.sources.chain) else []
+
+    def state(self) -> dict[str, Any]:
+        iterators = [copy.deepcopy(each.state_dict()) for each in self._iterators()] if self.drawn else []
+        has_moved = self.drawn > 1 and _fingerprint(self.sources.own_states()) != self.after_first_draw
+        return {
+            "drawn": self.drawn,
+            "checksum": self.checksum,
+            "exhausted": self.is_exhausted,
+            "origins": None if iterators or has_moved or not self.origins else list(self.origins),
+            "iterators": iterators,
+            "private": self.private,
+        }
+
+    def resume(self, state: dict[str, Any], sources: dict[str, Any], verify: bool) -> None:
+        """Returns to `state`, at which the samplers and generators were as `sources` says."""
+        self.private, self.is_exhausted = None, state["exhausted"]
+        with randomness.preserved():
+            if state["origins"] is None or self.is_exhausted:
+                self.sources.restore(sources)
+                if not self.is_exhausted:
+                    self._iter()
+                    for each, own in zip(self._iterators(), state["iterators"], strict=True):
+                        each.load_state_dict(copy.deepcopy(own))
+                self.drawn, self.checksum = state["drawn"], state["checksum"]
+            else:
+                self._replay(state, sources, verify)
+        self.private = state["private"]
+
+    def _replay(self, state: dict[str, Any], sources: dict[str, Any], verify: bool) -> None:
+        before_iter, *before_draw = self.origins = list(state["origins"])
+        self.sources.restore(before_iter)
+        randomness.restore(before_iter["random"])
+        self._iter()
+        for origin in before_draw:
+            self.sources.restore_generators(origin)
+            randomness.restore(origin["random"])
+        while self.drawn < state["drawn"] and self._draw() is not END:
+            pass
+        self.sources.restore_generators(sources)
+        # Past the last batch, the order no longer matters; a framework may have set the next epoch's already.
+        if verify and self.checksum != state["checksum"] and (self.drawn < state["drawn"] or self._draw() is not END):
+            raise ValueError(
+                "cannot resume: the sampler does not repeat the indices that it gave before the state was saved. "
+                "Use the same dataset and batch size, call set_epoch first if it has one, or give it a state_dict"
+            )
+
+
+def _checksum(indices: Any, so_far: int) -> int:
+    try:
+        data = array("q", indices if type(indices) is list else [indices]).tobytes()
+    except (TypeError, OverflowError):
+        data = repr(randomness.plain(indices)).encode()
+    return zlib.crc32(data, so_far)
+
+
+def _fingerprint(states: list[Any]) -> bytes:
+    return pickle.dumps(randomness.plain(states)) if states else b""

@@ -1,0 +1,143 @@
+"""Getting a dataset to spawned workers: pickled once, and stored once.
+
+As with PyTorch, torch tensors are shared, so everyone sees a worker's writes, and other arrays are
+each worker's own. Those share their pages until they are written to. Classes and functions that a
+worker could not import, such as lambdas and a notebook's, travel by value.
+"""
+
+import ast
+import functools
+import io
+import pickle
+import socket
+import sys
+import types
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+from .. import _libraries, _native, _pickling, _tensor
+from .._native import Tensor
+
+_ALIGN = 64
+# The classes that have been sent by value, by id, so that instances in batches come back as theirs.
+_sent_classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
+
+
+@dataclass
+class Shipment:
+    # The pickle, and after it the buffers that it left out of band.
+    blob: Tensor
+    spans: list[tuple[int, int]]
+    # What goes by reference in a message.
+    references: list[Any]
+
+
+@functools.cache
+def _importable_from_main() -> frozenset[str]:
+    """The classes and functions that a spawned child gets by importing the main module."""
+    main = sys.modules["__main__"]
+    path, name = getattr(main, "__file__", None), getattr(getattr(main, "__spec__", None), "name", "")
+    if not path or not path.endswith(".py") or not Path(path).is_file() or name.rpartition(".")[2] == "__main__":
+        return frozenset()
+    statements = ast.parse(Path(path).read_bytes()).body
+    return frozenset(each.name for each in statements if isinstance(each, ast.ClassDef | ast.FunctionDef))
+
+
+def _is_importable_from_main(obj: Any) -> bool:
+    names = obj.__qualname__.split(".")
+    found = functools.reduce(lambda owner, name: getattr(owner, name, None), names, sys.modules["__main__"])
+    return found is obj and names[0] in _importable_from_main()
+
+
+def _must_be_inherited(obj: object) -> bool:
+    """Locks, values, queues and the like, which `multiprocessing` pickles only for a child that it is starting."""
+    owners = (getattr(obj, "_wrapper", None) if type(obj).__module__.startswith(("ctypes", "multi")) else None, obj)
+    classes = (cls for owner in owners for cls in type(owner).__mro__)
+    return any(str(cls.__module__).startswith("multiprocessing.") or cls is socket.socket for cls in classes)
+
+
+def _apart(kind: str, index: int) -> None:
+    raise AssertionError("the unpickler supplies its own")
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: io.BytesIO, keep_buffer: Callable[[pickle.PickleBuffer], None]) -> None:
+        super().__init__(file, 5, keep_buffer)
+        self.apart: dict[str, list[Any]] = {"references": [], "inherited": []}
+        self.classes: dict[int, type] = {}
+        self.is_inherited: dict[type, bool] = {}
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, type | types.FunctionType):
+            if obj.__module__ in ("__main__", "__mp_main__") and _is_importable_from_main(obj):
+                return NotImplemented
+            reduced = super().reducer_override(obj)
+            if isinstance(obj, type) and reduced is not NotImplemented:
+                self.classes[id(obj)] = obj
+            return reduced
+        if type(obj) not in self.is_inherited or type(obj).__module__ == "ctypes":
+            self.is_inherited[type(obj)] = _must_be_inherited(obj)
+        kind = "inherited" if self.is_inherited[type(obj)] else "references" if _goes_by_reference(obj) else None
+        if kind is None:
+            return NotImplemented
+        self.apart[kind].append(obj)
+        return _apart, (kind, len(self.apart[kind]) - 1)
+
+
+def _goes_by_reference(obj: Any) -> bool:
+    if isinstance(obj, _native.Queue):
+        return True
+    if not _libraries.is_array(obj):
+        return False
+    is_numpy = isinstance(obj, getattr(sys.modules.get("numpy"), "ndarray", ()))
+    return not is_numpy or (not obj.dtype.hasobject and _native.wrap_array(obj.__array__()).is_shared())
+
+
+def pack(job: object) -> tuple[Shipment, list[Any]]:
+    """The shipment, and what each worker must get among its `Process` arguments."""
+    file, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
+    pickler = _Pickler(file, buffers.append)
+    pickler.dump(job)
+    # In a second pickle with the same memo, as only now is the set complete.
+    pickler.dump(dict(pickler.classes))
+    _sent_classes.update(pickler.classes)
+    if torch := sys.modules.get("torch"):
+        from .._libraries import torch_memory
+
+        tensors = [each for each in pickler.apart["references"] if isinstance(each, torch.Tensor)]
+        torch_memory.move([each for each in tensors if torch_memory.is_shareable(each)], leave_aliases=True)
+    parts, spans, end = [file.getbuffer(), *(buffer.raw() for buffer in buffers)], [], 0
+    for part in parts:
+        spans.append((end, end + part.nbytes))
+        end += -(-part.nbytes // _ALIGN) * _ALIGN
+    blob = _tensor.empty(end, "uint8")
+    with memoryview(blob) as memory:
+        for (start, stop), part in zip(spans, parts, strict=True):
+            memory[start:stop] = part
+    return Shipment(blob, spans, pickler.apart["references"]), pickler.apart["inherited"]
+
+
+def _sent_class(key: int) -> type:
+    return _sent_classes[key]
+
+
+def unpack(shipment: Shipment, inherited: list[Any]) -> Any:
+    apart = {"references": shipment.references, "inherited": inherited}
+
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            if (module, name) == (__name__, _apart.__name__):
+                return lambda kind, index: apart[kind][index]
+            return super().find_class(module, name)
+
+    memory = memoryview(shipment.blob._copy_on_write())
+    data, *buffers = (memory[start:stop] for start, stop in shipment.spans)
+    unpickler = Unpickler(io.BytesIO(data), buffers=buffers)
+    job = unpickler.load()
+    _pickling.nameless_classes.update((cls, (_sent_class, (key,))) for key, cls in unpickler.load().items())
+    return job
