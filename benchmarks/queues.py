@@ -1,13 +1,19 @@
 """Times `tensorferry.Queue` beside `torch.multiprocessing.Queue`.
 
-A spawned producer sends tensors that it has never sent before. The consumer reads one element in
-every 4 KiB of each, and checks it. The two queues take turns.
+A spawned producer sends tensors that it has never sent before, and the consumer reads and checks
+each. The two queues take turns.
 
 On the GPU, each tensor is filled just before it is sent. On the CPU they are made before the clock
 starts, because making a large one takes longer than either queue; --made chooses otherwise.
+
+A GPU runs one process's kernels at a time, so there the way of reading matters, and all are timed:
+  pages    sums one element in every 4 KiB, and waits for the sum
+  queued   the same sum, added to a total that is checked at the end, as a model's work is queued
+  element  copies one element to the host
 """
 
 import argparse
+import itertools
 import statistics
 import time
 
@@ -41,18 +47,21 @@ def produce(queues, control, device, made):
         control.recv()
 
 
-def one_round(queue, control, name, size, count):
+def one_round(queue, control, name, size, count, read):
     """The seconds for each message."""
     control.send((name, size, count))
     control.recv()
     begin = time.perf_counter()
     control.send("go")
-    pages = size // (4 * KIB)
+    pages, total = 1 if read == "element" else size // (4 * KIB), 0
     for index in range(count):
         tensor = queue.get()
-        total = tensor[0].item() if pages == 1 else tensor[::1024].sum().item()
-        assert total == index % 100 * pages
+        if read == "queued":
+            total += tensor[::1024].sum()
+        else:
+            assert (tensor[0] if pages == 1 else tensor[::1024].sum()).item() == index % 100 * pages
         del tensor
+    assert read != "queued" or total.item() == sum(index % 100 for index in range(count)) * pages
     seconds = time.perf_counter() - begin
     control.send("done")
     return seconds / count
@@ -74,15 +83,17 @@ def main():
     producer.start()
     print(f"{arguments.device}, made {made}, maxsize={arguments.maxsize}, {arguments.rounds} rounds")
     print("Microseconds a message: median (least to most)")
-    for size, count in WORKLOADS[arguments.device]:
+    reads = ["pages"] if arguments.device == "cpu" else ["pages", "queued", "element"]
+    for (size, count), read in itertools.product(WORKLOADS[arguments.device], reads):
         times = {name: [] for name in queues}
         for _ in range(1 + arguments.rounds):
             for name, queue in queues.items():
-                times[name].append(1e6 * one_round(queue, control, name, size, count))
+                times[name].append(1e6 * one_round(queue, control, name, size, count, read))
         medians = {name: statistics.median(rounds[1:]) for name, rounds in times.items()}
         cells = [f"{name} {medians[name]:,.1f} ({min(t[1:]):,.1f} to {max(t[1:]):,.1f})" for name, t in times.items()]
         print(
-            f"{size // KIB:>6} KiB  {'  '.join(cells)}  {medians['PyTorch'] / medians['tensorferry']:.1f}x", flush=True
+            f"{size // KIB:>6} KiB {read:<8}{'  '.join(cells)}  {medians['PyTorch'] / medians['tensorferry']:.1f}x",
+            flush=True,
         )
     control.send(None)
     producer.join()

@@ -1,10 +1,16 @@
 import gc
 import multiprocessing
+import signal
 
 import pytest
 
 import tensorferry as ferry
 from helpers import eventually
+
+
+def pytest_configure():
+    # A shell ignores Ctrl-C for its background jobs, and their children would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(items):

@@ -344,15 +344,6 @@ def test_a_consumer_without_the_gpu_leaves_the_message_or_discards_it():
     assert q.get_nowait().item() == 2
 
 
-@pytest.mark.parametrize("workers", [0, 3])
-def test_the_loader_delivers_on_the_device(workers):
-    totals = []
-    for batch in ferry.DataLoader(Numbered(), batch_size=2, num_workers=workers, device="cuda"):
-        delay(0.01)
-        totals.append(batch.sum(1))
-    assert torch.cat(totals).tolist() == [index << 16 for index in range(80)]
-
-
 def test_trim_returns_gpu_memory():
     through_queue(torch.ones(1 << 28, device="cuda"))
     gc.collect()

@@ -87,6 +87,7 @@ def load(state: object, settings: Settings) -> dict[str, Any]:
             raise ValueError(
                 f"cannot resume: {name} was {state['kind'][name]} when the state was saved, and is {value}"
             )
+    settings.sources.check(state["sources"])
     loaded = copy.deepcopy(dict(state))
     if loaded["fetchers"] is not None:
         loaded["fetchers"] = _fit_fetchers(loaded, settings)

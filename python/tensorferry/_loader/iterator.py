@@ -80,7 +80,7 @@ class Iterator(chosen.IteratorBase):
             sampling.start()
             base_seed = chosen.draw_seed(settings.generator)
             if settings.workers:
-                pipe = chosen.pipe_settings(settings.recipe.dataset, settings.generator)
+                chosen.pipe_settings(settings.recipe.dataset, settings.generator)
                 sampling.start()
         saved, changes = self._saved(fetchers), [dict[str, Any]() for _ in range(settings.workers)]
         if self.crew is not None:

@@ -10,7 +10,7 @@ import pickle
 import zlib
 from array import array
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from . import randomness
@@ -33,6 +33,7 @@ class _Batches:
             batch_sampler.drop_last,
         )
         self.inner: Iterator[Any] | None = None
+        self.has_ended = False
 
     def start(self) -> Iterator[Any]:
         if self.inner is None:
@@ -41,7 +42,8 @@ class _Batches:
 
     def __next__(self) -> list[Any]:
         batch = list(itertools.islice(self.start(), self.size))
-        if not batch or (self.drop_last and len(batch) < self.size):
+        self.has_ended = len(batch) < self.size
+        if not batch or (self.drop_last and self.has_ended):
             raise StopIteration
         return batch
 
@@ -62,17 +64,25 @@ class Sources:
         ]
 
     def own_states(self) -> list[Any]:
-        return [copy.deepcopy(each.state_dict()) for each in self.chain if is_stateful(each)]
+        """None for a sampler that has no state to give yet: loading must not fail for a checkpoint's sake."""
+        states: list[Any] = []
+        for each in filter(is_stateful, self.chain):
+            states.append(None)
+            with suppress(Exception):
+                states[-1] = copy.deepcopy(each.state_dict())
+        return states
 
     def capture(self) -> dict[str, Any]:
         return {"generators": [randomness.state_of(each) for each in self.generators], "own": self.own_states()}
 
-    def restore(self, state: dict[str, Any]) -> None:
-        stateful = [each for each in self.chain if is_stateful(each)]
-        if (len(stateful), len(self.generators)) != (len(state["own"]), len(state["generators"])):
+    def check(self, state: dict[str, Any]) -> None:
+        if (sum(map(is_stateful, self.chain)), len(self.generators)) != (len(state["own"]), len(state["generators"])):
             raise ValueError("cannot resume: the state was saved by a loader with another sampler or generator")
-        for each, own in zip(stateful, state["own"], strict=True):
-            each.load_state_dict(copy.deepcopy(own))
+
+    def restore(self, state: dict[str, Any]) -> None:
+        for each, own in zip(filter(is_stateful, self.chain), state["own"], strict=True):
+            if own is not None:
+                each.load_state_dict(copy.deepcopy(own))
         self.restore_generators(state)
 
     def restore_generators(self, state: dict[str, Any]) -> None:
@@ -130,6 +140,8 @@ class Sampling:
             self.is_exhausted = True
             return END
         self.drawn, self.checksum = self.drawn + 1, _checksum(indices, self.checksum)
+        # A sampler that has ended may have reset its state for the next epoch.
+        self.is_exhausted = isinstance(self.iterator, _Batches) and self.iterator.has_ended
         if self.drawn == 1:
             self.after_first_draw = _fingerprint(self.sources.own_states())
         return indices
@@ -139,7 +151,11 @@ class Sampling:
         return [inner] if is_stateful(inner) and not any(inner is each for each in self.sources.chain) else []
 
     def state(self) -> dict[str, Any]:
-        iterators = [copy.deepcopy(each.state_dict()) for each in self._iterators()] if self.drawn else []
+        iterators = (
+            [copy.deepcopy(each.state_dict()) for each in self._iterators()]
+            if self.drawn and not self.is_exhausted
+            else []
+        )
         has_moved = self.drawn > 1 and _fingerprint(self.sources.own_states()) != self.after_first_draw
         return {
             "drawn": self.drawn,
@@ -155,15 +171,24 @@ class Sampling:
         self.private, self.is_exhausted = None, state["exhausted"]
         with randomness.preserved():
             if state["origins"] is None or self.is_exhausted:
-                self.sources.restore(sources)
-                if not self.is_exhausted:
-                    self._iter()
-                    for each, own in zip(self._iterators(), state["iterators"], strict=True):
-                        each.load_state_dict(copy.deepcopy(own))
-                self.drawn, self.checksum = state["drawn"], state["checksum"]
+                self._jump(state, sources)
             else:
                 self._replay(state, sources, verify)
         self.private = state["private"]
+
+    def _jump(self, state: dict[str, Any], sources: dict[str, Any]) -> None:
+        self.sources.restore(sources)
+        self.drawn, self.checksum = state["drawn"], state["checksum"]
+        if self.is_exhausted:
+            return
+        self._iter()
+        for each, own in zip(self._iterators(), state["iterators"], strict=True):
+            each.load_state_dict(copy.deepcopy(own))
+        with suppress(TypeError):
+            self.is_exhausted = self.drawn == len(self.sources.sampler)
+        # After the last batch, it either has its epoch to finish, or has begun the next, which must be undone.
+        if self.is_exhausted and next(self.iterator, END) is not END:
+            self.sources.restore(sources)
 
     def _replay(self, state: dict[str, Any], sources: dict[str, Any], verify: bool) -> None:
         before_iter, *before_draw = self.origins = list(state["origins"])
@@ -193,4 +218,6 @@ def _checksum(indices: Any, so_far: int) -> int:
 
 
 def _fingerprint(states: list[Any]) -> bytes:
-    return pickle.dumps(randomness.plain(states)) if states else b""
+    with suppress(Exception):
+        return pickle.dumps(randomness.plain(states))
+    return b""
