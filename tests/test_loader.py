@@ -13,7 +13,7 @@ import pytest
 import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from torch.utils.data import DataLoader, WeightedRandomSampler, default_collate, get_worker_info
+from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler, default_collate, get_worker_info
 from torch.utils.data._utils.collate import default_collate_fn_map
 from torch.utils.data.datapipes.iter import IterableWrapper
 
@@ -297,3 +297,16 @@ def test_pyg_stays_out_of_dev_shm_after_install():
         assert [batch.x[::1000, 0].tolist() for batch in batches] == [[0, 1, 2, 3], [4, 5, 6, 7]]
         assert batches[1].edge_index[0].tolist() == [0, 1000, 2000, 3000]
     """, wrapper=small_container())  # fmt: skip
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_tensor_datasets_take_a_shorter_way_to_the_same_batches(workers):
+    wide = torch.rand(9, 30, 40)
+    tables = [TensorDataset(wide, torch.arange(9), torch.ones(9, 0)), TensorDataset(wide.transpose(1, 2), wide)]
+    for dataset in [*tables, wide, wide.cfloat().conj().imag]:
+        assert_same_batches(dataset, batch_size=4, order="shuffle", num_workers=workers)
+        assert_same_batches(
+            dataset, batch_sampler=[[-1, 0], np.array([3, 3]), (torch.tensor(2),), [True]], num_workers=workers
+        )
+    with pytest.raises(IndexError, match="index 9"):
+        list(ferry.DataLoader(wide, sampler=[9], num_workers=workers))

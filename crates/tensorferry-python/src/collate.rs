@@ -1,6 +1,7 @@
 //! Stacking samples straight into the arena.
 
 use pyo3::prelude::*;
+use pyo3::types::{PyInt, PyList};
 use tensorferry::{DType, Device, Group, Wait};
 
 use crate::libraries::numpy;
@@ -16,9 +17,36 @@ pub struct Collator {
     gpu: Option<u32>,
 }
 
+/// A host array of a named dtype, which the caller keeps alive. Unless `any_order` is set, it is row-major.
+#[inline]
+fn borrow(torch: Option<&Torch>, array: &Bound<'_, PyAny>, any_order: bool) -> PyResult<Option<tensorferry::Tensor>> {
+    let tensor = if let Some(torch) = torch.filter(|torch| torch.is_tensor(array)) {
+        torch.borrow(array, |_| None)?
+    } else if numpy::is_array(array)? {
+        // SAFETY: it is an array, and the caller keeps it alive.
+        unsafe { numpy::borrow(array) }?.map(|(tensor, _)| tensor)
+    } else {
+        None
+    };
+    Ok(tensor.filter(|tensor| {
+        tensor.device() == Device::Cpu
+            && tensor.layout().dtype().name().is_some()
+            && (any_order || tensor.layout().is_contiguous())
+    }))
+}
+
 impl Collator {
     fn group(&self, wait: &Wait<'_>) -> tensorferry::Result<Group> {
         self.group.clone().map_or_else(|| Group::home(wait), Ok)
+    }
+
+    fn join(&self, py: Python<'_>, samples: &[tensorferry::Tensor]) -> PyResult<Tensor> {
+        blocking(py, |wait| {
+            let batch = tensorferry::Tensor::stack(samples, || self.group(wait), wait)?;
+            // If the driver refuses, the batch stays unpinned.
+            let _ = self.gpu.map(|gpu| batch.pin(gpu, &wait.unlimited()));
+            Ok(batch.into())
+        })
     }
 }
 
@@ -29,38 +57,39 @@ impl Collator {
         Ok(Self { group: queue.map(Queue::open).transpose()?.map(|queue| queue.group().clone()), gpu })
     }
 
+    #[getter]
+    fn pins(&self) -> bool {
+        self.gpu.is_some()
+    }
+
     /// Stacks host arrays of one dtype and shape, row-major. It returns None for any other samples,
     /// and for those that are not row-major themselves unless `any_order` is set.
     fn stack(&self, py: Python<'_>, samples: Vec<Bound<'_, PyAny>>, any_order: bool) -> PyResult<Option<Tensor>> {
-        let (torch, mut storages) = (Torch::get(py)?, Vec::new());
-        let mut tensors: Vec<tensorferry::Tensor> = Vec::with_capacity(samples.len());
+        let (torch, mut tensors) = (Torch::get(py)?, Vec::<tensorferry::Tensor>::with_capacity(samples.len()));
         for sample in &samples {
-            let tensor = if let Some(torch) = torch.filter(|torch| torch.is_tensor(sample)) {
-                let (tensor, storage) = torch.read(sample, false)?.unzip();
-                storages.push(storage);
-                tensor
-            } else if numpy::is_array(sample)? {
-                // SAFETY: it is an array, and `samples` keeps it alive.
-                unsafe { numpy::borrow(sample) }?.map(|(tensor, _)| tensor)
-            } else {
-                None
-            };
             let fits = |tensor: &tensorferry::Tensor| {
                 let (layout, first) = (tensor.layout(), tensors.first().unwrap_or(tensor).layout());
-                let is_plain = tensor.device() == Device::Cpu
-                    && layout.dtype().name().is_some()
-                    && (any_order || layout.is_contiguous());
-                is_plain && layout.dtype() == first.dtype() && layout.shape() == first.shape()
+                layout.dtype() == first.dtype() && layout.shape() == first.shape()
             };
-            let Some(tensor) = tensor.filter(fits) else { return Ok(None) };
+            let Some(tensor) = borrow(torch, sample, any_order)?.filter(fits) else { return Ok(None) };
             tensors.push(tensor);
         }
-        blocking(py, |wait| {
-            let batch = tensorferry::Tensor::stack(&tensors, || self.group(wait), wait)?;
-            // If the driver refuses, the batch stays unpinned.
-            let _ = self.gpu.map(|gpu| batch.pin(gpu, &wait.unlimited()));
-            Ok(Some(batch.into()))
-        })
+        self.join(py, &tensors).map(Some)
+    }
+
+    /// What `stack` makes of `[array[index] for index in indices]`, without making those rows.
+    /// It returns None unless the array is row-major, and the indices are a list of ints, from zero and in range.
+    fn take(&self, array: &Bound<'_, PyAny>, indices: &Bound<'_, PyAny>) -> PyResult<Option<Tensor>> {
+        let is_plain = |index: &Bound<'_, PyAny>| index.is_exact_instance_of::<PyInt>();
+        let indices =
+            indices.cast_exact::<PyList>().ok().filter(|indices| indices.iter().all(|index| is_plain(&index)));
+        let (py, indices) =
+            (array.py(), indices.and_then(|indices| indices.extract::<Vec<usize>>().ok()).unwrap_or_default());
+        let Some(array) = borrow(Torch::get(py)?, array, false)?.filter(|_| !indices.is_empty()) else {
+            return Ok(None);
+        };
+        let rows: Option<Vec<_>> = indices.into_iter().map(|index| array.row(index)).collect();
+        rows.map(|rows| self.join(py, &rows)).transpose()
     }
 
     /// Unwritten bytes, for collation code that fills its own output.

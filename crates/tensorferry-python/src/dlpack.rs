@@ -1,8 +1,6 @@
 //! DLPack: describing our tensors to other libraries, and reading their descriptions.
 
-use std::any::Any;
 use std::ffi::CStr;
-use std::sync::Arc;
 
 use dlpark::DlpackFlags;
 use dlpark::ffi::{
@@ -16,7 +14,7 @@ use smallvec::SmallVec;
 use tensorferry::{DType, Device, Layout, Tensor};
 
 use crate::errors::OrRaise;
-use crate::runtime::keep_alive;
+use crate::runtime::{Owner, keep_alive};
 
 /// More dimensions than any library makes, and than a layout takes.
 const MAX_RANK: i32 = 255;
@@ -190,11 +188,7 @@ pub fn import(capsule: &Bound<'_, PyAny>) -> PyResult<Tensor> {
 /// # Safety
 /// Its pointers must be null or as DLPack specifies, and the memory valid as for [`Tensor::from_raw`].
 #[inline]
-pub unsafe fn read(
-    py: Python<'_>,
-    description: &DLTensor,
-    owner: Option<Arc<dyn Any + Send + Sync>>,
-) -> PyResult<Tensor> {
+pub unsafe fn read(py: Python<'_>, description: &DLTensor, owner: Owner) -> PyResult<Tensor> {
     let bad = |field: &str, value: &dyn std::fmt::Debug| {
         PyValueError::new_err(format!("the DLPack field '{field}' cannot be {value:?}"))
     };

@@ -52,8 +52,11 @@ pub fn blocking<T>(py: Python<'_>, call: impl FnOnce(&Wait<'_>) -> tensorferry::
     within(py, None, call).map_err(|error| to_python(py, error))
 }
 
+/// What keeps foreign memory alive, if the core must.
+pub type Owner = Option<Arc<dyn Any + Send + Sync>>;
+
 /// Keeps a Python object alive on behalf of the core, which may let go of it on any thread.
-pub fn keep_alive(object: &Bound<'_, PyAny>) -> Option<Arc<dyn Any + Send + Sync>> {
+pub fn keep_alive(object: &Bound<'_, PyAny>) -> Owner {
     Some(Arc::new((object.clone().unbind(), Collect)))
 }
 

@@ -9,12 +9,11 @@ import torch
 is_shared_by_torch: Callable[[torch.UntypedStorage], bool] = torch._C.StorageBase.is_shared
 
 
-def for_native_code() -> tuple[object, list[Callable[[torch.Tensor], bool]], object]:
-    """The DLPack exchange table, the tests that a tensor must fail to be just its bytes, and `is_shared_by_torch`."""
+def for_native_code() -> tuple[object, object]:
+    """The DLPack exchange table, and `is_shared_by_torch`."""
     if not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
         raise RuntimeError(f"tensorferry needs PyTorch 2.11 or newer, not {torch.__version__}")
-    tests = [getattr(torch.Tensor, name) for name in ("is_neg", "is_conj", "has_names") if hasattr(torch.Tensor, name)]
-    return torch.Tensor.__dlpack_c_exchange_api__, tests, is_shared_by_torch
+    return torch.Tensor.__dlpack_c_exchange_api__, is_shared_by_torch
 
 
 def flip_neg(tensor: torch.Tensor) -> torch.Tensor:

@@ -6,7 +6,7 @@ processes. `backend` is what differs with and without PyTorch.
 """
 
 from .backend import get_worker_info
-from .install import install, uninstall
+from .installation import install, uninstall
 from .loader import DataLoader
 
 __all__ = ["DataLoader", "get_worker_info", "install", "uninstall"]

@@ -111,9 +111,8 @@ def _fit_fetchers(state: dict[str, Any], settings: Settings) -> dict[str, Any] |
         or any(each != own[0] for each in own)
     ):
         remedy = "use that many" + ", or save with seed_per_sample=True" * has_own_randomness
-        raise ValueError(
-            f"cannot resume with {settings.workers} workers: the data depends on the {fetchers['workers']} that the state was saved with; {remedy}"
-        )
+        reason = f"the data depends on the {fetchers['workers']} that the state was saved with"
+        raise ValueError(f"cannot resume with {settings.workers} workers: {reason}; {remedy}")
     shared = next((saved for saved in fetchers["states"] if saved and "dataset" in saved), None)
     if not is_midway and shared is None:
         return None

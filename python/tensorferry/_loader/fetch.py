@@ -72,7 +72,7 @@ class Fetcher:
         self._seed("start")
         self.iterator = iter(dataset)
         if continues and "iterator" in saved:
-            self.iterator.load_state_dict(copy.deepcopy(saved["iterator"]))  # type: ignore[attr-defined]
+            self.iterator.load_state_dict(copy.deepcopy(saved["iterator"]))
         if continues and "random" in saved:
             randomness.restore(saved["random"])
         if "dataset" in saved and not continues:
@@ -95,6 +95,12 @@ class Fetcher:
         try:
             if key != self.key:
                 self.begin(key)
+            if self.recipe.is_batched and not self.recipe.is_iterable:
+                self.doing, begun = ("collating the indices", indices), time.perf_counter()
+                batch = chosen.take(self.collator, self.recipe.dataset, self.recipe.collate_fn, indices)
+                if batch is not None:
+                    self.collate_seconds = time.perf_counter() - begun
+                    return batch
             wanted = indices if self.recipe.is_batched else [indices]
             samples = self._next_samples(len(wanted)) if self.recipe.is_iterable else self._samples(wanted)
             if self.skipped and len(samples) == 0:
@@ -194,5 +200,5 @@ def check_resumable(saved: dict[str, Any] | None, epoch: int) -> str | None:
         return f"the dataset's state could not be saved: {saved['unavailable']}"
     is_midway = saved is not None and saved.get("epoch") == epoch and not saved["ended"] and saved["position"] > 0
     if is_midway and saved is not None and not saved.keys() & {"dataset", "iterator"}:
-        return "an iterable dataset can be put back in position only if it or its iterator has state_dict and load_state_dict"
+        return "an iterable dataset can be put back in position only by its own or its iterator's state_dict"
     return None

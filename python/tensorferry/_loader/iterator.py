@@ -22,6 +22,7 @@ _LOOKAHEAD = 2
 
 class Iterator(chosen.IteratorBase):
     crew: Crew | None = None
+    epoch: Epoch
 
     def __init__(self, loader: Any, engine: Engine) -> None:
         self.engine, self.stats = engine, engine.stats

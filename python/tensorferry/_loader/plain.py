@@ -160,7 +160,7 @@ def _nothing(*_arguments: object) -> None:
     """For what only PyTorch has: DataPipes, a class to take over, and pinned tensors outside `device=`."""
 
 
-pipe_settings = pinning_gpu = collate_in_worker = replace_iterators = _nothing
+take = pipe_settings = pinning_gpu = collate_in_worker = replace_iterators = _nothing
 
 
 class Transfer:

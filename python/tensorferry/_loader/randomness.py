@@ -1,5 +1,6 @@
 """The global generators of Python, NumPy and PyTorch: seeding them, and their states as plain data."""
 
+import ctypes
 import hashlib
 import operator
 import random
@@ -11,6 +12,10 @@ from typing import Any
 from .. import _native
 
 State = dict[str, Any]
+
+# 624 words and a position.
+_MT_BYTES = 625 * 4
+_last_numpy_state: tuple[bytes | None, Any] = None, None
 
 
 def plain(value: Any) -> Any:
@@ -36,10 +41,22 @@ def set_state_of(generator: Any, state: Any) -> None:
         generator.set_state(_native.from_bytes(data := bytes.fromhex(state), [len(data)], "uint8").torch())
 
 
+def _numpy_state(numpy: Any) -> Any:
+    """Asking NumPy takes longer than a small batch, so an answer is reused while the generator's memory is unchanged."""
+    global _last_numpy_state
+    generator = numpy.get_bit_generator()
+    memory = ctypes.string_at(generator.ctypes.state_address, _MT_BYTES) if type(generator) is numpy.MT19937 else None
+    last_memory, state = _last_numpy_state
+    # A spare normal deviate is kept elsewhere. Making one changes the memory, but using it up does not.
+    if memory is None or memory != last_memory or state["has_gauss"]:
+        _last_numpy_state = memory, (state := plain(numpy.get_state(legacy=False)))
+    return state
+
+
 def capture() -> State:
     state: State = {"python": random.getstate()}
     if numpy := sys.modules.get("numpy.random"):
-        state["numpy"] = plain(numpy.get_state(legacy=False))
+        state["numpy"] = _numpy_state(numpy)
     if torch := sys.modules.get("torch"):
         state["torch"] = state_of(torch.default_generator)
     return state
@@ -51,6 +68,8 @@ def restore(state: State) -> None:
     if "numpy" in state:
         import numpy as np
 
+        global _last_numpy_state
+        _last_numpy_state = None, None
         np.random.set_state(state["numpy"])
     if "torch" in state:
         import torch

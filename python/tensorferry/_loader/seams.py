@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils.data import IterDataPipe, MapDataPipe, dataloader, get_worker_info, graph_settings
+from torch.utils.data import IterDataPipe, MapDataPipe, TensorDataset, dataloader, get_worker_info, graph_settings
 from torch.utils.data._utils import collate, pin_memory, worker
 
 from .. import _native
@@ -106,7 +106,7 @@ def pinning_gpu(loader: Any) -> int | None:
 
 
 def pin(batch: Any) -> Any:
-    """Pins what is not pinned already, through each object's own `pin_memory`. If the driver refuses, it goes unpinned."""
+    """Pins the rest, through each object's own `pin_memory`. If the driver refuses, the batch goes unpinned."""
     try:
         return pin_memory.pin_memory(batch)
     except (torch.AcceleratorError, torch.OutOfMemoryError):
@@ -131,15 +131,18 @@ class _Collating(threading.local):
 
 
 collating = _Collating()
+# Up to these many bytes of tensors that stay where they are, PyTorch's allocator is warm and its stacking is faster.
+_SMALL_BATCH = 256 << 10
 
 
 def _natively(original: Callable[..., Any]) -> Callable[..., Any]:
     def stack(batch: list[Any], *, collate_fn_map: Any = None) -> Any:
+        collator, first, is_worker = collating.collator, batch[0], get_worker_info() is not None
         # PyTorch's entry for NumPy arrays hands them to the one for tensors, which may be a user's.
-        if collating.collator is not None and (collate_fn_map or {}).get(torch.Tensor) is _ENTRIES[torch.Tensor]:
+        if collator is not None and (collate_fn_map or {}).get(torch.Tensor) is _ENTRIES[torch.Tensor]:
+            is_small = type(first) is torch.Tensor and len(batch) * first.numel() * first.itemsize <= _SMALL_BATCH
             # Outside a worker, PyTorch keeps the samples' memory format.
-            stacked = collating.collator.stack(batch, get_worker_info() is not None)
-            if stacked is not None:
+            if (is_worker or collator.pins or not is_small) and (stacked := collator.stack(batch, is_worker)):
                 return stacked.torch()
         return original(batch, collate_fn_map=collate_fn_map)
 
@@ -153,6 +156,24 @@ _ENTRIES = {
 }
 collate.default_collate_fn_map.update(_ENTRIES)
 _ENTRIES.setdefault(torch.Tensor, _natively(collate.collate_tensor_fn))
+
+
+def take(collator: _native.Collator, dataset: Any, collate_fn: Any, indices: Any) -> Any:
+    """The batch that `default_collate` would make of a `TensorDataset` or a tensor, or None for anything else."""
+    if (
+        collate_fn is not collate.default_collate
+        or collate.default_collate_fn_map.get(torch.Tensor) is not _ENTRIES[torch.Tensor]
+    ):
+        return None
+    is_table = type(dataset) is TensorDataset and tuple not in collate.default_collate_fn_map
+    if not (is_table or type(dataset) is torch.Tensor):
+        return None
+    columns = []
+    for column in dataset.tensors if is_table else [dataset]:
+        if type(column) is not torch.Tensor or (taken := collator.take(column, indices)) is None:
+            return None
+        columns.append(taken.torch())
+    return columns if is_table else columns[0]
 
 
 def collate_in_worker(collator: _native.Collator) -> None:

@@ -26,6 +26,8 @@ from .._native import Tensor
 _ALIGN = 64
 # The classes that have been sent by value, by id, so that instances in batches come back as theirs.
 _sent_classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
+# In a worker, keeps those classes' ids from being reused.
+_received_classes: list[type] = []
 
 
 @dataclass
@@ -50,7 +52,9 @@ def _importable_from_main() -> frozenset[str]:
 
 def _is_importable_from_main(obj: Any) -> bool:
     names = obj.__qualname__.split(".")
-    found = functools.reduce(lambda owner, name: getattr(owner, name, None), names, sys.modules["__main__"])
+    found: Any = sys.modules["__main__"]
+    for name in names:
+        found = getattr(found, name, None)
     return found is obj and names[0] in _importable_from_main()
 
 
@@ -139,5 +143,7 @@ def unpack(shipment: Shipment, inherited: list[Any]) -> Any:
     data, *buffers = (memory[start:stop] for start, stop in shipment.spans)
     unpickler = Unpickler(io.BytesIO(data), buffers=buffers)
     job = unpickler.load()
-    _pickling.nameless_classes.update((cls, (_sent_class, (key,))) for key, cls in unpickler.load().items())
+    for key, cls in unpickler.load().items():
+        _received_classes.append(cls)
+        _pickling.nameless_classes[id(cls)] = _sent_class, (key,)
     return job

@@ -76,7 +76,7 @@ class _Tracker:
         if not is_seeded:
             now |= randomness.capture()
         last, self.last = self.last, now
-        return {name: value for name, value in now.items() if value != last.get(name)}
+        return {name: value for name, value in now.items() if value is not last.get(name) and value != last.get(name)}
 
 
 def saved_state(changes: dict[str, Any]) -> dict[str, Any]:

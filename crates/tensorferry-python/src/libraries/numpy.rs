@@ -1,8 +1,7 @@
 //! NumPy arrays, through NumPy's C interface.
 
-use std::any::Any;
 use std::ffi::c_int;
-use std::sync::{Arc, OnceLock};
+use std::sync::OnceLock;
 
 use numpy::npyffi::{self, NPY_ARRAY_WRITEABLE, NPY_TYPES, NpyTypes, PY_ARRAY_API};
 use numpy::{PyArrayDescr, PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
@@ -12,7 +11,7 @@ use pyo3::prelude::*;
 use tensorferry::{DType, Device, Layout};
 
 use crate::errors::OrRaise;
-use crate::runtime::keep_alive;
+use crate::runtime::{Owner, keep_alive};
 use crate::tensor::Tensor;
 
 /// Whether `object` is exactly an `ndarray`. This never imports NumPy.
@@ -65,11 +64,7 @@ fn element_type(dtype: &Bound<'_, PyArrayDescr>) -> DType {
 /// # Safety
 /// `object` must be an array, and outlive the result unless `owner` keeps it alive.
 #[inline]
-unsafe fn view(
-    object: &Bound<'_, PyAny>,
-    dtype: DType,
-    owner: Option<Arc<dyn Any + Send + Sync>>,
-) -> PyResult<tensorferry::Tensor> {
+unsafe fn view(object: &Bound<'_, PyAny>, dtype: DType, owner: Owner) -> PyResult<tensorferry::Tensor> {
     // SAFETY: the caller's promise.
     unsafe {
         let array = object.cast_unchecked::<PyUntypedArray>();

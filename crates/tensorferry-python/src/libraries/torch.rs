@@ -10,13 +10,15 @@ use pyo3::{ffi, intern};
 use tensorferry::{DType, Device, Tensor, cuda::Stream, pool};
 
 use crate::dlpack;
-use crate::runtime::{blocking, hook, keep_alive};
+use crate::runtime::{Owner, blocking, hook, keep_alive};
 
 pub struct Torch {
     class: Py<PyAny>,
     exchange: Exchange,
     /// Methods of a tensor that are true when its bytes are not the whole story.
-    irregularities: Vec<Py<PyAny>>,
+    is_neg: Py<PyAny>,
+    is_conj: Py<PyAny>,
+    has_names: Option<Py<PyAny>>,
     /// PyTorch's dtype for each of ours. Others, such as `int4`, are described to us as one of these.
     dtypes: Vec<(DType, Py<PyAny>)>,
     /// Tells whether a storage is in PyTorch's own shared memory.
@@ -49,7 +51,7 @@ impl Torch {
 
     fn new(class: Bound<'_, PyAny>) -> PyResult<Self> {
         let seams = hook!(class.py(), "tensorferry._libraries.torch_seams", "for_native_code")?;
-        let (capsule, irregularities, is_shared_by_torch): (Bound<'_, PyAny>, _, _) = seams.call0()?.extract()?;
+        let (capsule, is_shared_by_torch): (Bound<'_, PyAny>, _) = seams.call0()?.extract()?;
         // SAFETY: a capsule of this name holds the table.
         let table = unsafe {
             ffi::PyCapsule_GetPointer(capsule.as_ptr(), c"dlpack_exchange_api".as_ptr())
@@ -68,7 +70,17 @@ impl Torch {
             .iter()
             .filter_map(|dtype| Some((*dtype, torch.getattr(dtype.name()?).ok()?.unbind())))
             .collect();
-        Ok(Self { class: class.unbind(), exchange: Exchange(table), irregularities, dtypes, is_shared_by_torch })
+        let method = |name: &str| class.getattr(name).map(Bound::unbind);
+        let (is_neg, is_conj, has_names) = (method("is_neg")?, method("is_conj")?, method("has_names").ok());
+        Ok(Self {
+            class: class.unbind(),
+            exchange: Exchange(table),
+            is_neg,
+            is_conj,
+            has_names,
+            dtypes,
+            is_shared_by_torch,
+        })
     }
 
     /// Whether `object` is exactly a `torch.Tensor`.
@@ -77,36 +89,45 @@ impl Torch {
         object.get_type_ptr() == self.class.as_ptr().cast()
     }
 
-    /// The memory of a tensor whose values are its bytes, on its current stream; otherwise nothing.
-    /// With it comes its storage, which on the host and without `keep` the caller must keep alive.
-    /// The tensor would not do, as another thread can point it at other memory.
+    /// The memory of a tensor whose values are its bytes; otherwise nothing.
+    /// Unless `owner` gives one, the caller must keep the tensor's storage alive.
     #[inline]
-    pub fn read<'py>(&self, object: &Bound<'py, PyAny>, keep: bool) -> PyResult<Option<(Tensor, Bound<'py, PyAny>)>> {
+    pub fn borrow(
+        &self,
+        object: &Bound<'_, PyAny>,
+        owner: impl FnOnce(DLDeviceType) -> Owner,
+    ) -> PyResult<Option<Tensor>> {
         let (py, mut description) = (object.py(), MaybeUninit::<DLTensor>::uninit());
-        if object.getattr(intern!(py, "requires_grad"))?.is_truthy()? {
-            return Ok(None);
-        }
-        for method in &self.irregularities {
-            if method.bind(py).call1((object,))?.is_truthy()? {
-                return Ok(None);
-            }
-        }
-        let dtype = object.getattr(intern!(py, "dtype"))?;
-        let Some((dtype, _)) = self.dtypes.iter().find(|(_, theirs)| dtype.is(theirs)) else { return Ok(None) };
-        let Ok(storage) = object.call_method0(intern!(py, "untyped_storage")) else { return Ok(None) };
         let describe = self.exchange.0.dltensor_from_py_object_no_sync.ok_or_else(missing)?;
         // SAFETY: the object is a tensor. PyTorch refuses those that DLPack cannot describe, such as sparse ones.
         if unsafe { describe(object.as_ptr().cast(), description.as_mut_ptr()) } != 0 {
             PyErr::take(py);
             return Ok(None);
         }
-        // SAFETY: the call has filled it in, and it is valid until the tensor changes.
-        let description = unsafe { description.assume_init() };
-        let owner =
-            if keep || description.device.device_type == DLDeviceType::CUDA { keep_alive(&storage) } else { None };
-        // SAFETY: the owner or the caller keeps the memory.
-        let tensor = unsafe { dlpack::read(py, &description, owner) };
-        let Some(mut tensor) = tensor.ok().filter(|tensor| tensor.layout().dtype() == *dtype) else { return Ok(None) };
+        // SAFETY: the call has filled it in, and the owner or the caller keeps the memory.
+        let tensor = unsafe {
+            dlpack::read(py, description.assume_init_ref(), owner(description.assume_init_ref().device.device_type))
+        };
+        let Ok(tensor) = tensor else { return Ok(None) };
+        let (dtype, theirs) = (tensor.layout().dtype(), object.getattr(intern!(py, "dtype"))?);
+        let has = |method: &Py<PyAny>| method.bind(py).call1((object,))?.is_truthy();
+        let is_complex = matches!(dtype, DType::Complex32 | DType::Complex64 | DType::Complex128);
+        let is_irregular = !self.dtypes.iter().any(|pair| pair.0 == dtype && theirs.is(&pair.1))
+            || object.getattr(intern!(py, "requires_grad"))?.is_truthy()?
+            || has(&self.is_neg)?
+            || (is_complex && has(&self.is_conj)?)
+            || self.has_names.as_ref().map_or(Ok(false), has)?;
+        Ok((!is_irregular).then_some(tensor))
+    }
+
+    /// As [`Self::borrow`], on the tensor's current stream. With it comes its storage, which on the host
+    /// and without `keep` the caller must keep alive. The tensor would not do, as another thread can point it elsewhere.
+    #[inline]
+    pub fn read<'py>(&self, object: &Bound<'py, PyAny>, keep: bool) -> PyResult<Option<(Tensor, Bound<'py, PyAny>)>> {
+        let py = object.py();
+        let Ok(storage) = object.call_method0(intern!(py, "untyped_storage")) else { return Ok(None) };
+        let owner = |kind| if keep || kind == DLDeviceType::CUDA { keep_alive(&storage) } else { None };
+        let Some(mut tensor) = self.borrow(object, owner)? else { return Ok(None) };
         if let Device::Cuda(index) = tensor.device() {
             tensor = tensor.on_stream(self.current_stream(py, index)?);
             if pool::is_in_use() {

@@ -23,6 +23,8 @@ pub(super) struct Outgoing<'a> {
     /// The envelope up to the body.
     head: Vec<u8>,
     body: &'a [u8],
+    /// The bytes in all the tensors.
+    total: usize,
     spilled: bool,
     uses_gpu: bool,
     /// The items' blocks in order, then those that no item names, and a spilled envelope's last.
@@ -41,8 +43,10 @@ impl<'a> Outgoing<'a> {
         head.extend(u32::try_from(items.len()).map_err(|_| too_many_blocks())?.to_ne_bytes());
         head.extend(body.len().to_ne_bytes());
         let (claims, holds, extras, fences, escorts) = Default::default();
+        let sizes = items.iter().map(|item| if let Item::Tensor(tensor) = item { tensor.layout().nbytes() } else { 0 });
+        let total = sizes.fold(0, usize::saturating_add);
         let mut message =
-            Self { group, head, body, spilled: false, uses_gpu: false, claims, holds, extras, fences, escorts };
+            Self { group, head, body, total, spilled: false, uses_gpu: false, claims, holds, extras, fences, escorts };
         for item in items {
             match item {
                 Item::Tensor(tensor) => message.add_tensor(tensor, sending, wait)?,
@@ -98,7 +102,7 @@ impl<'a> Outgoing<'a> {
         match fence {
             Some(fence) => self.fences[fence].1.push((tensor.clone(), hold.clone(), address, packed)),
             // SAFETY: the block has the packed size, and nobody else knows of it.
-            None => unsafe { tensor.pack(address, &packed, warm, wait) },
+            None => unsafe { tensor.pack(address, &packed, warm, self.total, wait) },
         }
         kill_point("copied a tensor");
         self.claim(hold);

@@ -38,7 +38,7 @@ impl Tensor {
         let to = copy.data_ptr() as usize;
         let Some(gpu) = source.or(target) else {
             // SAFETY: the block has the packed size, and nobody else knows of it.
-            unsafe { self.pack(to, copy.layout(), warm, wait) };
+            unsafe { self.pack(to, copy.layout(), warm, copy.layout().nbytes(), wait) };
             return Ok(copy);
         };
         if copy.layout().nbytes() >= LONG {
@@ -105,14 +105,14 @@ impl Tensor {
         Ok(batch)
     }
 
-    /// Copies this host tensor into shared memory whose first `warm` bytes have pages.
+    /// Copies this host tensor into shared memory whose first `warm` bytes have pages, as part of `total` bytes.
     ///
     /// # Safety
     /// `to` must be writable for the size of `packed`, a packed layout of this shape.
-    pub(crate) unsafe fn pack(&self, to: usize, packed: &Layout, warm: usize, wait: &Wait<'_>) {
+    pub(crate) unsafe fn pack(&self, to: usize, packed: &Layout, warm: usize, total: usize, wait: &Wait<'_>) {
         // SAFETY: the caller's promise.
         detach_if_long(packed.nbytes(), wait, || unsafe {
-            Plan::new(self.layout(), packed).fill(to, self.data_ptr() as usize, warm)
+            Plan::new(self.layout(), packed).part_of(total).fill(to, self.data_ptr() as usize, warm)
         });
     }
 

@@ -156,6 +156,18 @@ impl Tensor {
         Self::over(Memory::Private(buffer), address, packed, Device::Cpu)
     }
 
+    /// The view at `index` in the first dimension, if there is one.
+    pub fn row(&self, index: usize) -> Option<Self> {
+        let ((len, shape), (stride, strides)) =
+            self.layout.shape().split_first().zip(self.layout.strides().split_first())?;
+        let layout = Layout::new(self.layout.dtype(), shape, strides).ok().filter(|_| index < *len)?;
+        Some(Self {
+            address: self.address.wrapping_add_signed(stride.wrapping_mul(index as isize)),
+            layout,
+            ..self.clone()
+        })
+    }
+
     /// The same tensor, whose contents are ready in the order of `stream`. Sends and copies are queued there.
     pub fn on_stream(self, stream: Stream) -> Self {
         Self { stream, ..self }
