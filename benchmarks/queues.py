@@ -4,7 +4,7 @@ A spawned producer sends tensors that it has never sent before, and the consumer
 each. The two queues take turns.
 
 On the GPU, each tensor is filled just before it is sent. On the CPU they are made before the clock
-starts, because making a large one takes longer than either queue; --made chooses otherwise.
+starts and freed after it stops, because that takes longer than a large hand-off; --made chooses otherwise.
 
 A GPU runs one process's kernels at a time, so there the way of reading matters, and all are timed:
   pages    sums one element in every 4 KiB, and waits for the sum
@@ -14,6 +14,7 @@ A GPU runs one process's kernels at a time, so there the way of reading matters,
 
 import argparse
 import itertools
+import resource
 import statistics
 import time
 
@@ -36,15 +37,14 @@ def produce(queues, control, device, made):
         name, size, count = order
         tensors = (torch.full((size // 4,), index % 100, dtype=torch.int32, device=device) for index in range(count))
         if made == "before":
-            # Popped as they go, since each one that PyTorch has shared costs a descriptor while it lives.
-            stock = list(tensors)[::-1]
-            assert stock[0][0].item() == (count - 1) % 100
-            tensors = (stock.pop() for _ in range(count))
+            tensors = list(tensors)
+            assert tensors[-1][0].item() == (count - 1) % 100
         control.send("ready")
         control.recv()
         for tensor in tensors:
             queues[name].put(tensor)
         control.recv()
+        del tensor, tensors
 
 
 def one_round(queue, control, name, size, count, read):
@@ -75,6 +75,8 @@ def main():
     parser.add_argument("--made", choices=["before", "inline"])
     arguments = parser.parse_args()
     made = arguments.made or ("before" if arguments.device == "cpu" else "inline")
+    # PyTorch keeps a descriptor for each tensor that it has sent.
+    resource.setrlimit(resource.RLIMIT_NOFILE, [resource.getrlimit(resource.RLIMIT_NOFILE)[1]] * 2)
     torch.set_num_threads(1)
     context = mp.get_context("spawn")
     queues = {"PyTorch": context.Queue(arguments.maxsize), "tensorferry": ferry.Queue(arguments.maxsize)}

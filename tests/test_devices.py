@@ -107,7 +107,12 @@ def test_the_current_device_is_the_threads_latest_choice():
 def test_a_device_out_of_range_is_named_and_takes_no_message():
     q = ferry.Queue()
     q.put("kept")
-    aims = [ferry.cuda.set_device, lambda device: q.get(device=device), lambda device: on_gpu([1], device)]
+    aims = [
+        ferry.cuda.set_device,
+        ferry.cuda.device,
+        lambda device: q.get(device=device),
+        lambda device: on_gpu([1], device),
+    ]
     for aim in [*aims, lambda device: ferry.empty(1, "int8", device)]:
         with pytest.raises(ferry.CudaError, match=r"cuda:4.*4 GPU"):
             aim(4)

@@ -1,5 +1,6 @@
 """Real training runs give the same losses on our engine as on PyTorch's, and prove that ours ran."""
 
+import itertools
 import subprocess
 import sys
 from pathlib import Path
@@ -104,7 +105,8 @@ def test_lightning_resumes_in_mid_epoch_with_the_undisturbed_losses(tmp_path, op
     whole, rest, saver = [], [], ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=11, save_top_k=-1)
     for seed, log, checkpoint in [(0, whole, None), (1, rest, tmp_path / "step=11.ckpt")]:
         seed_everything(seed)
-        loader = ferry.DataLoader(Regression(), batch_size=8, shuffle=True, num_workers=2, **options)
+        sampler = None if options else torch.utils.data.DistributedSampler(Regression(), num_replicas=1, rank=0)
+        loader = ferry.DataLoader(Regression(), 8, bool(options), sampler, num_workers=2, **options)
         lightning_run(loader, log, tmp_path, 3, checkpoint, callbacks=[saver])
     assert len(whole) == 24 and rest == whole[11:]
 
@@ -152,6 +154,21 @@ def test_the_hugging_face_trainer_after_install(tmp_path):
             ferry.uninstall()
 
     assert_same_losses(fit)
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1, "persistent_workers": True}], ids=str)
+@pytest.mark.parametrize("delivered", [4, 12, None])
+def test_a_hugging_face_iterable_resumes_once_and_not_in_every_epoch(delivered, options):
+    import datasets
+
+    loader, resumed = (
+        ferry.DataLoader(datasets.Dataset.from_dict({"x": range(12)}).to_iterable_dataset(2), **options)
+        for _ in range(2)
+    )
+    list(itertools.islice(loader, delivered))
+    resumed.load_state_dict(loader.state_dict())
+    epochs = [[int(batch["x"]) for batch in resumed] for _ in range(3)]
+    assert epochs == [list(range((delivered or 0) % 12, 12)), list(range(12)), list(range(12))]
 
 
 def test_image_folder_on_jpeg_files(tmp_path):

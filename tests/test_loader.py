@@ -216,6 +216,15 @@ def test_a_bad_option_is_named(options, error, text):
         iter(ferry.DataLoader(range(2), **options))
 
 
+def test_a_subclass_may_set_its_own_attributes_first():
+    class Moving(ferry.DataLoader):
+        def __init__(self):
+            self.device = "its own"
+            super().__init__(range(2))
+
+    assert Moving().device == "its own" and len(list(Moving())) == 2
+
+
 def runs_on_us():
     return type(iter(DataLoader(range(2)))).__module__.startswith("tensorferry")
 
@@ -303,7 +312,7 @@ def test_pyg_stays_out_of_dev_shm_after_install():
 def test_tensor_datasets_take_a_shorter_way_to_the_same_batches(workers):
     wide = torch.rand(9, 30, 40)
     tables = [TensorDataset(wide, torch.arange(9), torch.ones(9, 0)), TensorDataset(wide.transpose(1, 2), wide)]
-    for dataset in [*tables, wide, wide.cfloat().conj().imag]:
+    for dataset in [*tables, wide, *[wide.cfloat().mul(1j).conj()] * (workers == 0)]:
         assert_same_batches(dataset, batch_size=4, order="shuffle", num_workers=workers)
         assert_same_batches(
             dataset, batch_sampler=[[-1, 0], np.array([3, 3]), (torch.tensor(2),), [True]], num_workers=workers

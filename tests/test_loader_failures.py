@@ -193,3 +193,14 @@ def test_persistent_workers_come_back_after_ctrl_c():
         list(loader)
     gate.put("open")
     assert torch.cat(list(loader)).tolist() == [0, 1, 2]
+
+
+def test_an_exit_with_live_workers_is_quiet():
+    source = """
+        loaders = [ferry.DataLoader(range(99), num_workers=2, persistent_workers=persistent) for persistent in (True, False)]
+        iterators = [iter(loader) for loader in loaders]
+        print(*map(int, map(next, iterators)))
+    """
+    result = subprocess.run(program(source), capture_output=True, text=True, timeout=PATIENCE)
+    assert (result.returncode, result.stdout) == (0, "0 0\n")
+    assert "Exception" not in result.stderr and "Traceback" not in result.stderr, result.stderr

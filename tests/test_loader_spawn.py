@@ -11,12 +11,17 @@ import tensorferry as ferry
 from helpers import PATIENCE, echo_process, run
 
 SCRIPT = """
-import dataclasses, multiprocessing, os, threading
+import collections, dataclasses, enum, multiprocessing, os, threading
 import numpy as np, torch
 import tensorferry as ferry
 
+Split = enum.Enum("Split", "train test")
+
 class Outer:
     pass
+
+def is_training(split):
+    return split is Split.train
 
 def main():
     @dataclasses.dataclass
@@ -33,7 +38,7 @@ def main():
             self.tensor, self.borrowed = torch.zeros(4), torch.from_numpy(np.zeros(4))
             self.array, self.shared = np.zeros(1 << 22), ferry.share(np.zeros(4))
             self.counter, self.raw = spawn.Value("i", 0), spawn.RawArray("i", 4)
-            self.names, self.transform = ferry.SharedList("abcd"), lambda index: 10 * index
+            self.names, self.transform = ferry.SharedList(Name(name, Split.train) for name in "abcd"), lambda index: 10 * index
 
         def __getstate__(self):
             Data.pickled += 1
@@ -48,7 +53,8 @@ def main():
             self.tensor[index] = self.borrowed[index] = self.shared[index] = self.raw[index] = self.array[index] = 1
             with self.counter.get_lock():
                 self.counter.value += 1
-            return self.transform(index), self.names[index], self.array[:4].tolist(), ferry.stats()["host_bytes_in_use"]
+            assert is_training(self.names[index].split)
+            return self.transform(index), self.names[index].text, self.array[:4].tolist(), ferry.stats()["host_bytes_in_use"]
 
     spawn = multiprocessing.get_context("spawn")
     data, rows = Data(), []
@@ -63,6 +69,7 @@ def main():
         print("as with PyTorch")
 
 if __name__ == "__main__":
+    Name = collections.namedtuple("Name", "text split")
     main()
 """
 
@@ -92,6 +99,13 @@ def test_a_shared_list_is_a_read_only_sequence_stored_once():
     before = ferry.stats()["host_bytes_in_use"]
     with echo_process() as echo:
         assert list(returned := echo(shared)) == items and ferry.stats()["host_bytes_in_use"] == before and returned
+
+
+def test_rows_of_a_tensor_are_stored_without_the_rest_of_it():
+    import torch
+
+    rows = ferry.SharedList(torch.arange(40_000.0).view(200, 200))
+    assert rows[3].tolist() == list(range(600, 800)) and ferry.stats()["host_bytes_in_use"] < 400_000
 
 
 @pytest.mark.parametrize(("container", "is_flat"), [("ferry.SharedList", True), ("list", False)])

@@ -82,6 +82,15 @@ class Walk:
         vars(self).update(state)
 
 
+class GeneratorOnly(Walk):
+    """Its state moves with every index, but is not its position."""
+
+    def __iter__(self):
+        for _ in range(11):
+            self.seed += 1
+            yield random.Random(self.seed).randrange(11)
+
+
 class Wrapped(BatchSampler):
     """A framework's batch sampler, whose inner iterator is out of reach."""
 
@@ -111,6 +120,7 @@ CASES = {
         "batch_sampler": Wrapped(Walk(), 2, False),
         "batch_size": 1,
     },
+    "drifting sampler": lambda: {"dataset": Samples(noisy, 11), "sampler": GeneratorOnly()},
     "positionless sampler": lambda: {"dataset": Samples(noisy, 11), "sampler": EpochOnly()},
     "sampler's iterator": lambda: {"dataset": Samples(noisy, 11), "sampler": WithCursor(int)},
     "stateful dataset": lambda: {"dataset": Counting(5)},
@@ -182,6 +192,23 @@ def test_out_of_order_batches_are_neither_lost_nor_repeated():
     assert sorted(map(int, [*first, *resumed])) == list(range(30))
 
 
+class Shifting(Walk):
+    """Its past indices cannot be drawn again, as with one that adapts to the training."""
+
+    def __iter__(self):
+        self.seed += Shifting.drift * (self.position == 0)
+        return super().__iter__()
+
+
+def test_a_sampler_that_cannot_be_run_again_is_given_its_position():
+    Shifting.drift, loader = 0, make("stateful sampler", sampler=Shifting())
+    batches = iter(loader)
+    next(batches), next(batches)
+    state, expected = loader.state_dict(), [batch.tolist() for batch in batches]
+    Shifting.drift = 1
+    assert_resumes(make("stateful sampler", sampler=Shifting()), state, [expected])
+
+
 def midway(loader):
     next(iter(loader))
     return loader.state_dict()
@@ -192,7 +219,7 @@ def midway(loader):
     [
         (lambda: {"step": 1}, lambda: make("shuffled"), "not a state"),
         (lambda: {"version": 99}, lambda: make("shuffled"), "version 99"),
-        (lambda: {"version": 1}, lambda: make("shuffled"), "lacks epoch"),
+        (lambda: {"version": 1}, lambda: make("shuffled"), "lacks dataset, epoch"),
         (lambda: midway(make("shuffled", num_workers=1)), lambda: make("shuffled"), "seed_per_sample=True"),
         (lambda: midway(make("shuffled")), lambda: make("shuffled", batch_size=3), "batch_size was 2"),
         (lambda: midway(make("shuffled")), lambda: make("shuffled", dataset=range(12)), "length of the dataset"),
@@ -202,6 +229,7 @@ def midway(loader):
         (lambda: midway(make("stateful dataset")), lambda: make("stateful dataset", num_workers=1), "depends on the 0"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:this DataLoader state cannot")
 def test_a_state_that_would_change_the_data_is_refused(state, loader, text):
     state, loader = state(), loader()
     with pytest.raises(ValueError, match=text):
@@ -209,16 +237,65 @@ def test_a_state_that_would_change_the_data_is_refused(state, loader, text):
     assert len(list(loader)) >= 3
 
 
-def test_a_sampler_that_does_not_repeat_itself_is_refused_until_it_does():
-    sampler = DistributedSampler(range(20), num_replicas=1, rank=0)
-    loader, resumed = (ferry.DataLoader(range(20), 2, sampler=sampler) for _ in range(2))
-    sampler.set_epoch(3)
+class Unrepeatable:
+    def __iter__(self):
+        return iter(random.SystemRandom().sample(range(10**6), 20))
+
+
+def test_a_sampler_that_does_not_repeat_itself_is_refused():
+    loader, resumed = (ferry.DataLoader(range(10**6), 2, sampler=Unrepeatable()) for _ in range(2))
     resumed.load_state_dict(midway(loader))
-    sampler.set_epoch(0)
-    with pytest.raises(ValueError, match="set_epoch"):
+    with pytest.raises(ValueError, match="does not repeat"):
         iter(resumed)
-    sampler.set_epoch(3)
-    assert torch.equal(torch.stack(list(resumed)), torch.stack(list(loader)[1:]))
+
+
+@pytest.mark.parametrize(("delivered", "callers_epoch", "expected_epoch"), [(1, 0, 3), (1, 3, 3), (10, 4, 4)])
+def test_a_distributed_sampler_resumes_whenever_the_caller_sets_its_epoch(delivered, callers_epoch, expected_epoch):
+    samplers = [DistributedSampler(range(20), num_replicas=1, rank=0) for _ in range(2)]
+    loader, resumed = (ferry.DataLoader(range(20), 2, sampler=sampler) for sampler in samplers)
+    samplers[0].set_epoch(3)
+    list(itertools.islice(loader, delivered))
+    resumed.load_state_dict(loader.state_dict())
+    samplers[0].set_epoch(expected_epoch)
+    samplers[1].set_epoch(callers_epoch)
+    assert torch.cat(list(resumed)).tolist() == list(samplers[0])[2 * delivered % 20 :]
+
+
+class Offset(Samples):
+    def __getitem__(self, index):
+        return self.sample + index
+
+    def state_dict(self):
+        return {"sample": self.sample}
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+@pytest.mark.parametrize("delivered", [0, 1, 8])
+def test_new_workers_start_from_the_saved_state_of_the_dataset(delivered):
+    loader, resumed = (ferry.DataLoader(Offset(offset), num_workers=2) for offset in (100, 0))
+    list(itertools.islice(loader, delivered) if delivered else ())
+    resumed.load_state_dict(loader.state_dict())
+    assert [int(batch) for _ in range(2) for batch in resumed] == [*range(100 + delivered % 8, 108), *range(100, 108)]
+
+
+def test_a_state_that_cannot_be_resumed_says_so_and_offers_a_new_epoch():
+    loader = ferry.DataLoader(Counting(9), num_workers=2, persistent_workers=True)
+    next(iter(loader))
+    with pytest.warns(UserWarning, match="unfinished epoch left it"):
+        state = midway(loader)
+    with pytest.raises(ValueError, match="'epoch' and 'fetchers' to None"):
+        loader.load_state_dict(state)
+    loader.load_state_dict(state | {"epoch": None, "fetchers": None})
+    assert len(list(loader)) == 19
+
+
+def test_copying_a_timeout_does_not_join_two_loaders():
+    loader = make("shuffled")
+    state = midway(loader)
+    list(torch.utils.data.DataLoader(torch.utils.data.Subset(loader.dataset, [0]), timeout=loader.timeout))
+    assert loader.state_dict()["epoch"] == state["epoch"]
 
 
 def test_another_ranks_state_gives_its_position_alone():

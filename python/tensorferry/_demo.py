@@ -28,15 +28,10 @@ def _digits() -> tuple[TensorDataset, tuple[torch.Tensor, torch.Tensor]]:
     return TensorDataset(images[~held_out], labels[~held_out]), (images[held_out], labels[held_out])
 
 
-class _Classifier(nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        self.layers = nn.Sequential(nn.Flatten(), nn.Linear(16 * 16, 128), nn.ReLU(), nn.Linear(128, 10))
-
-    def forward(self, images: torch.Tensor) -> torch.Tensor:
-        step = _SIDE // 16
-        scores: torch.Tensor = self.layers(images[:, 0, ::step, ::step])
-        return scores
+def _classifier() -> nn.Module:
+    return nn.Sequential(
+        nn.AvgPool2d(8), nn.Flatten(), nn.Linear(3 * (_SIDE // 8) ** 2, 128), nn.ReLU(), nn.Linear(128, 10)
+    )
 
 
 def _train(
@@ -44,7 +39,7 @@ def _train(
 ) -> tuple[float, float]:
     """The accuracy on held-out digits, and the images trained on per second after a first epoch that warms up."""
     torch.manual_seed(0)
-    model = _Classifier().to(device)
+    model = _classifier().to(device)
     optimiser = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
     ends = [time.perf_counter()]
     progress = tqdm(range(epochs), desc=f"{name:<11}", unit="epoch")

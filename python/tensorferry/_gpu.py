@@ -15,6 +15,8 @@ _finalizer: "util.Finalize | None" = None
 class _Thread(threading.local):
     # The GPU chosen through us, and the one that the other libraries had current at that moment.
     choice: tuple[int, int] | None = None
+    # The choices that enclosing guards will restore.
+    outer: tuple[tuple[int, int] | None, ...] = ()
 
 
 thread = _Thread()

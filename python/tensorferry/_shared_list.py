@@ -3,6 +3,7 @@
 import io
 import operator
 import pickle
+import sys
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, SupportsIndex, TypeVar, overload
@@ -11,6 +12,21 @@ from . import _native
 from ._native import Tensor
 
 T = TypeVar("T")
+
+
+class _Pickler(pickle.Pickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file, 5)
+        self.main_classes: set[type] = set()
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, type) and obj.__module__ == "__main__":
+            self.main_classes.add(obj)
+        # PyTorch would store the whole storage with each view of it.
+        is_view = type(obj) is getattr(sys.modules.get("torch"), "Tensor", None)
+        if is_view and obj.layout is sys.modules["torch"].strided and obj.nbytes < obj.untyped_storage().nbytes():
+            return obj.clone().__reduce_ex__(5)
+        return NotImplemented
 
 
 class SharedList(Sequence[T]):
@@ -22,18 +38,23 @@ class SharedList(Sequence[T]):
 
     def __init__(self, items: Iterable[T] = ()) -> None:
         data, ends = io.BytesIO(), array("Q", [0])
+        pickler = _Pickler(data)
         for item in items:
-            data.write(pickle.dumps(item, 5))
+            pickler.dump(item)
+            pickler.clear_memo()
             ends.append(data.tell())
         buffers = [(data.getbuffer(), "uint8"), (memoryview(ends), "uint64")]
-        self.__setstate__(tuple(_native.wrap_buffer(view, dtype)._share() for view, dtype in buffers))
+        self.__setstate__(([_native.wrap_buffer(view, dtype) for view, dtype in buffers], [*pickler.main_classes]))
 
-    def __getstate__(self) -> tuple[Tensor, ...]:
-        return self._tensors
+    def __getstate__(self) -> tuple[list[Tensor], list[type]]:
+        return self._tensors, self._main_classes
 
-    def __setstate__(self, tensors: tuple[Tensor, ...]) -> None:
-        # After a plain pickle, they are not shared yet.
-        self._tensors = tuple(tensor._share() for tensor in tensors)
+    def __setstate__(self, state: tuple[list[Tensor], list[type]]) -> None:
+        tensors, self._main_classes = state
+        # A spawned worker gets a notebook's classes by value, and the items name them.
+        for cls in self._main_classes:
+            vars(sys.modules["__main__"]).setdefault(cls.__qualname__, cls)
+        self._tensors = [tensor._share() for tensor in tensors]
         self._data, self._ends = (memoryview(tensor) for tensor in self._tensors)
         self._len = len(self._ends) - 1
 

@@ -6,8 +6,6 @@ Choosing a device only records the choice. The first real work creates the conte
 import functools
 import os
 import subprocess
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from . import _gpu, _helpers, _native
@@ -43,25 +41,32 @@ def current_device() -> int:
     return _gpu.current_gpu()
 
 
-def set_device(device: object) -> None:
-    """Makes `device` current for tensorferry on this thread. Other libraries are not affected."""
+def _existing_gpu(device: object) -> int:
     index = _gpu.gpu_index(device)
     if index is None:
         raise ValueError(f"the device must be a GPU, not {device!r}")
     if index >= (count := device_count()):
         raise CudaError(f"there is no device cuda:{index}: this process sees {count} GPU(s)")
-    _gpu.thread.choice = index, _gpu.libraries_gpu()
+    return index
 
 
-@contextmanager
-def device(device: object) -> Iterator[None]:
+def set_device(device: object) -> None:
+    """Makes `device` current for tensorferry on this thread. Other libraries are not affected."""
+    _gpu.thread.choice = _existing_gpu(device), _gpu.libraries_gpu()
+
+
+class device:
     """As `set_device`, for the length of a `with` block."""
-    previous = _gpu.thread.choice
-    set_device(device)
-    try:
-        yield
-    finally:
-        _gpu.thread.choice = previous
+
+    def __init__(self, device: object) -> None:
+        self.index = _existing_gpu(device)
+
+    def __enter__(self) -> None:
+        _gpu.thread.outer += (_gpu.thread.choice,)
+        _gpu.thread.choice = self.index, _gpu.libraries_gpu()
+
+    def __exit__(self, *_exception: object) -> None:
+        _gpu.thread.choice, _gpu.thread.outer = _gpu.thread.outer[-1], _gpu.thread.outer[:-1]
 
 
 @functools.cache

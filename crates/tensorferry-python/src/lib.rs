@@ -6,6 +6,7 @@ mod collate;
 mod cuda;
 mod dlpack;
 mod errors;
+mod export;
 mod functions;
 mod libraries;
 mod queue;

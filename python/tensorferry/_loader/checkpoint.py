@@ -3,6 +3,7 @@
 Stored states must open in every later release: a change here needs a new version and a migration.
 """
 
+import contextlib
 import copy
 import warnings
 from collections.abc import Mapping
@@ -10,13 +11,12 @@ from typing import Any
 
 from . import randomness, worker
 from .backend import chosen
-from .crew import Task
 from .engine import Engine, Epoch, Settings
-from .fetch import check_resumable
-from .sampling import Sampling
+from .fetch import check_resumable, keeps_resuming
+from .sampling import is_stateful
 
 VERSION = 1
-_FIELDS = {"kind", "rank", "epochs_begun", "seed", "sources", "random", "fetchers", "epoch"}
+_FIELDS = {"kind", "rank", "epochs_begun", "seed", "sources", "dataset", "random", "fetchers", "epoch"}
 
 
 def _kind(settings: Settings) -> dict[str, Any]:
@@ -35,20 +35,39 @@ def save(engine: Engine, settings: Settings) -> dict[str, Any]:
     if engine.loaded is not None:
         return copy.deepcopy(engine.loaded)
     epoch, is_seeded = engine.latest, settings.options.seed_per_sample
-    return copy.deepcopy(
-        {
-            "version": VERSION,
-            "kind": _kind(settings),
-            "rank": chosen.rank(),
-            "epochs_begun": engine.epochs_begun,
-            "seed": engine.seed,
-            "sources": settings.sources.capture(),
-            # Later epochs' orders come from here, and with no workers so do the samples' random numbers.
-            "random": None if is_seeded and engine.seed is not None else randomness.capture(),
-            "fetchers": None if epoch is None else _fetchers(epoch, settings),
-            "epoch": None if epoch is None or epoch.is_finished else _progress(epoch),
-        }
-    )
+    state = {
+        "version": VERSION,
+        "kind": _kind(settings),
+        "rank": chosen.rank(),
+        "epochs_begun": engine.epochs_begun,
+        "seed": engine.seed,
+        "sources": settings.sources.capture(),
+        "dataset": _original_dataset(epoch, settings),
+        # Later epochs' orders come from here, and with no workers so do the samples' random numbers.
+        "random": None if is_seeded and engine.seed is not None else randomness.capture(),
+        "fetchers": None if epoch is None else _fetchers(epoch, settings),
+        "epoch": None if epoch is None or epoch.is_finished else _progress(epoch),
+    }
+    if obstacle := _obstacle(state):
+        warnings.warn(f"this DataLoader state cannot be resumed from: {obstacle}", stacklevel=3)
+    return copy.deepcopy(state)
+
+
+def _original_dataset(epoch: Epoch | None, settings: Settings) -> list[Any]:
+    """The state, if any, of this process's dataset, which new workers start from."""
+    dataset, is_in_use = settings.recipe.dataset, epoch is not None and epoch.fetcher is not None
+    if not is_stateful(dataset) or keeps_resuming(dataset) or (is_in_use and settings.recipe.is_iterable):
+        return []
+    with contextlib.suppress(Exception):
+        return [dataset.state_dict()]
+    return []
+
+
+def _obstacle(state: dict[str, Any]) -> str | None:
+    epoch = state["epochs_begun"] - 1 if state["epoch"] else None
+    obstacles = (check_resumable(saved, epoch) for saved in (state["fetchers"] or {}).get("states", []))
+    obstacle = next(filter(None, obstacles), None)
+    return obstacle and f"{obstacle}. To go on with a new epoch instead, set the state's 'epoch' and 'fetchers' to None"
 
 
 def _fetchers(epoch: Epoch, settings: Settings) -> dict[str, Any] | None:
@@ -89,6 +108,8 @@ def load(state: object, settings: Settings) -> dict[str, Any]:
             )
     settings.sources.check(state["sources"])
     loaded = copy.deepcopy(dict(state))
+    if obstacle := _obstacle(loaded):
+        raise ValueError(f"cannot resume: {obstacle}")
     if loaded["fetchers"] is not None:
         loaded["fetchers"] = _fit_fetchers(loaded, settings)
     if loaded["rank"] != chosen.rank():
@@ -98,9 +119,6 @@ def load(state: object, settings: Settings) -> dict[str, Any]:
 
 def _fit_fetchers(state: dict[str, Any], settings: Settings) -> dict[str, Any] | None:
     fetchers, is_midway = state["fetchers"], state["epoch"] is not None
-    for saved in fetchers["states"]:
-        if obstacle := check_resumable(saved, state["epochs_begun"] - 1 if is_midway else -1):
-            raise ValueError(f"cannot resume: {obstacle}")
     if fetchers["workers"] == settings.workers:
         return dict(fetchers)
     own = [randomness.plain(saved) for saved in fetchers["states"] if saved and "dataset" in saved]
@@ -122,7 +140,7 @@ def _fit_fetchers(state: dict[str, Any], settings: Settings) -> dict[str, Any] |
 def _keep_only_the_position(state: dict[str, Any], settings: Settings) -> None:
     """Some frameworks save the state of rank 0 alone, and give it to every rank."""
     progress = state["epoch"]
-    if progress is not None and (settings.recipe.is_iterable or progress["sampling"]["origins"] is None):
+    if progress is not None and (settings.recipe.is_iterable or progress["sampling"]["has_position"]):
         raise ValueError(f"cannot resume: the position of rank {state['rank']} says nothing of this rank's")
     if not settings.options.seed_per_sample:
         warnings.warn(
@@ -131,23 +149,8 @@ def _keep_only_the_position(state: dict[str, Any], settings: Settings) -> None:
             stacklevel=4,
         )
     state["random"] = state["fetchers"] = None
+    state["dataset"] = []
     if progress is not None:
         drawn = progress["sampling"]["drawn"] - len(progress["pending"])
         progress["sampling"] |= {"drawn": drawn, "exhausted": False, "checksum": None}
         progress["pending"] = []
-
-
-def resume_epoch(state: dict[str, Any], settings: Settings, epoch: Epoch) -> None:
-    """Puts the new `epoch` where the saved one was."""
-    progress, sampling = state["epoch"], state["epoch"]["sampling"]
-    epoch.sampling = Sampling(settings.sources, None)
-    if settings.recipe.is_iterable:
-        epoch.sampling.start()
-        settings.sources.restore(state["sources"])
-    else:
-        epoch.sampling.resume(sampling, state["sources"], verify=sampling["checksum"] is not None)
-    epoch.delivered, epoch.next_worker = progress["delivered"], progress["next_worker"] % max(settings.workers, 1)
-    epoch.exhausted_workers = set(progress["exhausted_workers"])
-    epoch.tasks.extend(
-        Task(each["indices"], None if settings.is_stateless else each["worker"]) for each in progress["pending"]
-    )

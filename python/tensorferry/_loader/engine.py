@@ -91,9 +91,16 @@ class Carrier(float):
     """
 
     engine: Engine
+    dataset_id: int
 
     @classmethod
-    def of(cls, seconds: float, engine: Engine) -> "Carrier":
+    def of(cls, seconds: float, engine: Engine, dataset: object) -> "Carrier":
         carrier = cls(seconds)
-        carrier.engine = engine
+        carrier.engine, carrier.dataset_id = engine, id(dataset)
         return carrier
+
+    def belongs_with(self, dataset: object) -> bool:
+        """Whether a loader of `dataset` replaces the original, and does not merely copy its timeout."""
+        # accelerate wraps an iterable dataset. A `Subset`, which also has a `dataset`, is other data.
+        is_shard = hasattr(dataset, "__dict__") and hasattr(dataset, "process_index")
+        return self.dataset_id in (id(dataset), id(vars(dataset).get("dataset") if is_shard else None))

@@ -67,6 +67,12 @@ class Fetcher:
             randomness.restore(saved["random"])
         if "dataset" in saved:
             dataset.load_state_dict(copy.deepcopy(saved["dataset"]))
+        if keeps_resuming(dataset):
+            # A state that the user loaded is left alone.
+            is_ours = "dataset" in saved or vars(dataset).get("_tensorferry_resumed")
+            dataset._tensorferry_resumed = is_ours and continues
+            if is_ours and not continues:
+                dataset._starting_state_dict = None
         if not self.recipe.is_iterable or self.has_ended:
             return
         self._seed("start")
@@ -182,6 +188,11 @@ class Fetcher:
         return samples
 
 
+def keeps_resuming(dataset: object) -> bool:
+    """Hugging Face's iterable datasets would start every later epoch from a state that was loaded once."""
+    return hasattr(dataset, "_starting_state_dict")
+
+
 def _or_afresh(iterator: Iterator[Any], dataset: Any) -> Iterator[Any]:
     """Some datasets, given the state in which an epoch left them, resume at that epoch's end."""
     if is_stateful(iterator):
@@ -194,11 +205,16 @@ def _or_afresh(iterator: Iterator[Any], dataset: Any) -> Iterator[Any]:
     return samples()
 
 
-def check_resumable(saved: dict[str, Any] | None, epoch: int) -> str | None:
-    """Why a fetcher cannot be given `saved` and go on with `epoch`, if it cannot."""
-    if saved is not None and "unavailable" in saved:
+def check_resumable(saved: dict[str, Any] | None, epoch: int | None) -> str | None:
+    """Why a fetcher cannot be given `saved` and go on with `epoch`, or with a new one, if it cannot."""
+    if saved is None:
+        return None
+    if "unavailable" in saved:
         return f"the dataset's state could not be saved: {saved['unavailable']}"
-    is_midway = saved is not None and saved.get("epoch") == epoch and not saved["ended"] and saved["position"] > 0
-    if is_midway and saved is not None and not saved.keys() & {"dataset", "iterator"}:
+    if saved.get("ended", True) or saved["position"] == 0 or epoch is None:
+        return None
+    if saved["epoch"] != epoch:
+        return "a worker's dataset is still where an unfinished epoch left it" if "dataset" in saved else None
+    if not saved.keys() & {"dataset", "iterator"}:
         return "an iterable dataset can be put back in position only by its own or its iterator's state_dict"
     return None

@@ -38,7 +38,7 @@ def uninstall() -> None:
 
 
 def _iterator_for(loader: Any) -> Iterator | None:
-    if isinstance(loader.timeout, Carrier):
+    if isinstance(loader.timeout, Carrier) and loader.timeout.belongs_with(loader.dataset):
         return Iterator(loader, loader.timeout.engine)
     if (installation := _inherited().get(_KEY)) is None:
         return None

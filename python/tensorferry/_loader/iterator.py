@@ -7,13 +7,13 @@ import warnings
 from typing import Any
 
 from .. import _gpu, _native
-from . import checkpoint, randomness, worker
+from . import checkpoint, epochs, randomness, worker
 from .backend import Transfer, chosen
 from .crew import Crew, Task
 from .engine import Engine, Epoch, Settings
 from .failure import activity
 from .fetch import Emptied, Exhausted, Fetcher
-from .sampling import END, Sampling
+from .sampling import END
 
 _DEATH_CHECK_SECONDS = 0.1
 # How many batches may be on the GPU, or on their way there, ahead of the one in use.
@@ -46,61 +46,11 @@ class Iterator(chosen.IteratorBase):
             # After an early break, the batches already ordered still run, as they draw random numbers.
             while self.crew is not None and self.epoch.tasks:
                 self._take_answered()
-            state, self.is_resumed = engine.loaded, bool(engine.loaded and engine.loaded["epoch"])
-            self.epoch = self._resumed_epoch(state) if state and self.is_resumed else self._new_epoch(state)
+            self.is_resumed = bool(engine.loaded and engine.loaded["epoch"])
+            self.epoch = epochs.begin(engine, self.settings, None if self.crew is None else self.epoch)
             engine.latest, engine.loaded, self.delivered = self.epoch, None, self.epoch.delivered
             self._start_fetching()
         self.stats.startup_seconds += time.perf_counter() - begun
-
-    def _restore(self, state: dict[str, Any]) -> None:
-        self.engine.epochs_begun, self.engine.seed = state["epochs_begun"], state["seed"]
-        if state["random"] is not None:
-            randomness.restore(state["random"])
-
-    def _new_epoch(self, state: dict[str, Any] | None) -> Epoch:
-        settings, engine = self.settings, self.engine
-        randomness.load_all()
-        if state is not None:
-            self._restore(state)
-            settings.sources.restore(state["sources"])
-        fetchers = state and state["fetchers"]
-        pipe = chosen.pipe_settings(settings.recipe.dataset, settings.generator)
-        sampling = Sampling(settings.sources, None)
-        if settings.options.seed_per_sample:
-            if engine.seed is None:
-                engine.seed = chosen.draw_seed(settings.generator)
-            with randomness.preserved():
-                randomness.seed_from(engine.seed, engine.epochs_begun, "sampler")
-                base_seed, sampling.private = chosen.draw_seed(None), randomness.capture()
-            sampling.start()
-        elif self.crew is not None or (fetchers and fetchers["workers"] and settings.is_persistent):
-            base_seed = fetchers["base_seed"] if fetchers else self.epoch.base_seed
-            sampling.start()
-        else:
-            # PyTorch's order of random draws.
-            sampling.start()
-            base_seed = chosen.draw_seed(settings.generator)
-            if settings.workers:
-                chosen.pipe_settings(settings.recipe.dataset, settings.generator)
-                sampling.start()
-        saved, changes = self._saved(fetchers), [dict[str, Any]() for _ in range(settings.workers)]
-        if self.crew is not None:
-            saved, changes = self.epoch.saved, self.epoch.changes
-        engine.epochs_begun += 1
-        return Epoch((engine.epochs_begun - 1, engine.seed, pipe), base_seed, sampling, saved, changes)
-
-    def _saved(self, fetchers: dict[str, Any] | None) -> list[dict[str, Any] | None]:
-        return list(fetchers["states"]) if fetchers else [None] * max(self.settings.workers, 1)
-
-    def _resumed_epoch(self, state: dict[str, Any]) -> Epoch:
-        settings, fetchers, pipe = self.settings, state["fetchers"], state["epoch"]["pipe"]
-        key = state["epochs_begun"] - 1, state["seed"], pipe and tuple(pipe)
-        base_seed = fetchers["base_seed"] if fetchers else chosen.draw_seed(None)
-        changes = [dict[str, Any]() for _ in range(settings.workers)]
-        epoch = Epoch(key, base_seed, Sampling(settings.sources, None), self._saved(fetchers), changes)
-        checkpoint.resume_epoch(state, settings, epoch)
-        self._restore(state)
-        return epoch
 
     def _start_fetching(self) -> None:
         settings, epoch = self.settings, self.epoch

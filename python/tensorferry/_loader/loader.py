@@ -54,7 +54,8 @@ class DataLoader(chosen.Loader[T_co]):
     ) -> None:
         self._engine = Engine(Options(device, seed_per_sample, max_restarts, on_error))
         # Frameworks rebuild a loader from the attributes that are named after its parameters.
-        vars(self).update(vars(self._engine.options))
+        for name, value in vars(self._engine.options).items():
+            vars(self).setdefault(name, value)
         super().__init__(
             dataset,
             batch_size=batch_size,
@@ -76,9 +77,12 @@ class DataLoader(chosen.Loader[T_co]):
         )
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in _OPTIONS:
-            self._engine.options = dataclasses.replace(self._engine.options, **{name: value})
-        super().__setattr__(name, Carrier.of(value, self._engine) if name == "timeout" else value)
+        # A subclass may set attributes of its own before it calls `__init__`.
+        if (engine := vars(self).get("_engine")) is not None:
+            if name in _OPTIONS:
+                engine.options = dataclasses.replace(engine.options, **{name: value})
+            value = Carrier.of(value, engine, self.dataset) if name == "timeout" else value
+        super().__setattr__(name, value)
 
     def _get_iterator(self) -> Iterator:
         return Iterator(self, self._engine)

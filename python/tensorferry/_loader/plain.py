@@ -118,9 +118,9 @@ class Loader(Generic[T_co]):
         if isinstance(given.multiprocessing_context, str):
             given.multiprocessing_context = multiprocessing.get_context(given.multiprocessing_context)
         given.prefetch_factor = 2 if given.prefetch_factor is None else given.prefetch_factor
+        self.dataset, self._iterator = dataset, None
         for name, value in vars(given).items():
             setattr(self, name, value)
-        self.dataset, self._iterator = dataset, None
 
     def __len__(self: Any) -> int:
         if not self.is_iterable:

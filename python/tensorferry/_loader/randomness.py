@@ -42,7 +42,7 @@ def set_state_of(generator: Any, state: Any) -> None:
 
 
 def _numpy_state(numpy: Any) -> Any:
-    """Asking NumPy takes longer than a small batch, so an answer is reused while the generator's memory is unchanged."""
+    """Asking NumPy takes longer than a small batch, so its answer is reused while the generator is unchanged."""
     global _last_numpy_state
     generator = numpy.get_bit_generator()
     memory = ctypes.string_at(generator.ctypes.state_address, _MT_BYTES) if type(generator) is numpy.MT19937 else None

@@ -1,7 +1,7 @@
 """One epoch's draws from the sampler, and how to get back to any point of them.
 
-A sampler whose own state moves with its position is given that state again. Any other is run again
-from the random states with which the epoch began, and a checksum proves that it repeated itself.
+The sampler is run again from the states with which the epoch began, and a checksum proves that it
+repeated itself. One that does not, but whose own state moves with its position, is given that state.
 """
 
 import copy
@@ -59,9 +59,18 @@ class Sources:
             inner = (getattr(each, name, None) for name in ("batch_sampler", "sampler", "_sampler"))
             self.chain += [new for new in inner if new is not None and not any(new is old for old in self.chain)]
         generators = [generator, *(getattr(each, "generator", None) for each in self.chain)]
-        self.generators = [
-            each for each in generators if hasattr(each, "manual_seed") or hasattr(each, "bit_generator")
-        ]
+        usable = (each for each in generators if hasattr(each, "manual_seed") or hasattr(each, "bit_generator"))
+        self.generators = list({id(each): each for each in usable}.values())
+
+    def epochs(self) -> list[int | None]:
+        """What each sampler was last given by `set_epoch`."""
+        values = (getattr(each, "epoch", None) if hasattr(each, "set_epoch") else None for each in self.chain)
+        return [value if type(value) is int else None for value in values]
+
+    def set_epochs(self, epochs: list[int | None]) -> None:
+        for each, now, epoch in zip(self.chain, self.epochs(), epochs, strict=False):
+            if now is not None and epoch is not None:
+                each.set_epoch(epoch)
 
     def own_states(self) -> list[Any]:
         """None for a sampler that has no state to give yet: loading must not fail for a checkpoint's sake."""
@@ -112,7 +121,7 @@ class Sampling:
             self.private = randomness.capture()
 
     def _origin(self) -> dict[str, Any]:
-        return {**self.sources.capture(), "random": randomness.capture()}
+        return {**self.sources.capture(), "epochs": self.sources.epochs(), "random": randomness.capture()}
 
     def _iter(self) -> None:
         sampler = self.sources.sampler
@@ -161,7 +170,8 @@ class Sampling:
             "drawn": self.drawn,
             "checksum": self.checksum,
             "exhausted": self.is_exhausted,
-            "origins": None if iterators or has_moved or not self.origins else list(self.origins),
+            "origins": list(self.origins),
+            "has_position": bool(iterators) or has_moved,
             "iterators": iterators,
             "private": self.private,
         }
@@ -170,10 +180,15 @@ class Sampling:
         """Returns to `state`, at which the samplers and generators were as `sources` says."""
         self.private, self.is_exhausted = None, state["exhausted"]
         with randomness.preserved():
-            if state["origins"] is None or self.is_exhausted:
+            needs_replay = state["origins"] and not (self.is_exhausted or state["iterators"])
+            if not (needs_replay and self._replay(state, sources, verify)):
+                if needs_replay and not state["has_position"]:
+                    raise ValueError(
+                        "cannot resume: the sampler does not repeat the indices that it gave before the state was "
+                        "saved; seed it, or give it a state_dict with its position"
+                    )
+                self.is_exhausted = state["exhausted"]
                 self._jump(state, sources)
-            else:
-                self._replay(state, sources, verify)
         self.private = state["private"]
 
     def _jump(self, state: dict[str, Any], sources: dict[str, Any]) -> None:
@@ -190,23 +205,30 @@ class Sampling:
         if self.is_exhausted and next(self.iterator, END) is not END:
             self.sources.restore(sources)
 
-    def _replay(self, state: dict[str, Any], sources: dict[str, Any], verify: bool) -> None:
+    def _replay(self, state: dict[str, Any], sources: dict[str, Any], verify: bool) -> bool:
+        """Says whether the sampler has got to where it was."""
         before_iter, *before_draw = self.origins = list(state["origins"])
+        callers = self.sources.epochs()
         self.sources.restore(before_iter)
+        # Frameworks set the epoch after `iter`, or have set the next one's already.
+        self.sources.set_epochs(before_iter["epochs"])
         randomness.restore(before_iter["random"])
         self._iter()
         for origin in before_draw:
             self.sources.restore_generators(origin)
+            self.sources.set_epochs(origin["epochs"])
             randomness.restore(origin["random"])
         while self.drawn < state["drawn"] and self._draw() is not END:
             pass
+        self.sources.set_epochs(
+            [max(one or 0, other or 0) for one, other in zip(callers, self.sources.epochs(), strict=True)]
+        )
         self.sources.restore_generators(sources)
-        # Past the last batch, the order no longer matters; a framework may have set the next epoch's already.
-        if verify and self.checksum != state["checksum"] and (self.drawn < state["drawn"] or self._draw() is not END):
-            raise ValueError(
-                "cannot resume: the sampler does not repeat the indices that it gave before the state was saved. "
-                "Use the same dataset and batch size, call set_epoch first if it has one, or give it a state_dict"
-            )
+        if verify and self.checksum != state["checksum"]:
+            return False
+        if verify and _fingerprint(self.sources.own_states()) != _fingerprint(sources["own"]):
+            self.sources.restore(sources)
+        return True
 
 
 def _checksum(indices: Any, so_far: int) -> int:

@@ -13,7 +13,7 @@ import socket
 import sys
 import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -46,8 +46,18 @@ def _importable_from_main() -> frozenset[str]:
     path, name = getattr(main, "__file__", None), getattr(getattr(main, "__spec__", None), "name", "")
     if not path or not path.endswith(".py") or not Path(path).is_file() or name.rpartition(".")[2] == "__main__":
         return frozenset()
-    statements = ast.parse(Path(path).read_bytes()).body
-    return frozenset(each.name for each in statements if isinstance(each, ast.ClassDef | ast.FunctionDef))
+    return frozenset(_bound_on_import(ast.parse(Path(path).read_bytes())))
+
+
+def _bound_on_import(node: ast.AST) -> Iterator[str]:
+    if isinstance(node, ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef):
+        yield node.name
+    elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+        yield node.id
+    else:
+        is_guard = isinstance(node, ast.If) and "__main__" in ast.unparse(node.test)
+        for child in node.orelse if is_guard and isinstance(node, ast.If) else ast.iter_child_nodes(node):
+            yield from _bound_on_import(child)
 
 
 def _is_importable_from_main(obj: Any) -> bool:
