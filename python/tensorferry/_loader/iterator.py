@@ -2,8 +2,10 @@
 
 import contextlib
 import itertools
+import sys
 import time
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 from .. import _gpu, _native
@@ -254,5 +256,7 @@ class Iterator(chosen.IteratorBase):
                 task.value = None
             crew.end(at_once)
 
-    def __del__(self) -> None:
-        self.shut_down()
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        # By then `multiprocessing` has ended the workers, and modules are being torn down.
+        if not is_finalizing():
+            self.shut_down()
