@@ -166,16 +166,10 @@ impl Queue {
     /// refilled each slot at once, there would be two switches for every message rather than every turn.
     fn let_consumers_run(&self) {
         let header = self.0.header();
-        let (mut len, mut pace) = (header.len(), Duration::ZERO);
-        while len > header.capacity().saturating_sub(TURN) {
-            let start = Instant::now();
-            if !wait::spin(TURN_PAUSE, || header.len() != len) || header.len() >= len {
-                return;
-            }
-            (len, pace) = (header.len(), start.elapsed());
+        let (mut len, low) = (header.len(), header.capacity().saturating_sub(TURN));
+        while len > low && wait::spin(TURN_PAUSE, || header.len() != len) && header.len() < len {
+            len = header.len();
         }
-        // The last message has been taken, but not yet used.
-        wait::spin(pace, || false);
     }
 
     fn await_fence(&self, fence: &Fence, head: Position, since: Instant, wait: &Wait<'_>) -> Result<()> {
