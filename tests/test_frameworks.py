@@ -1,6 +1,7 @@
 """Real training runs give the same losses on our engine as on PyTorch's, and prove that ours ran."""
 
 import itertools
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -193,7 +194,7 @@ def test_image_folder_on_jpeg_files(tmp_path):
 
 
 def one_rank():
-    torch.distributed.init_process_group("gloo")
+    torch.distributed.init_process_group("gloo", f"file://{sys.argv[1]}", world_size=2, rank=int(os.environ["RANK"]))
 
     def fit(cls, log):
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
@@ -208,11 +209,14 @@ def one_rank():
     torch.distributed.destroy_process_group()
 
 
-def test_ddp_under_torchrun(monkeypatch):
+def test_ddp_under_torchrun(monkeypatch, tmp_path):
+    # The ranks meet through files, because PyTorch's TCP store listens on every interface.
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
-    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-    result = subprocess.run([*torchrun, *rendezvous, Path(__file__)], capture_output=True, text=True, timeout=PATIENCE)
+    rendezvous = ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={tmp_path}/agents"]
+    command = [*torchrun, *rendezvous, Path(__file__), tmp_path / "ranks"]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
     assert "rank 0 agrees" in result.stdout and "rank 1 agrees" in result.stdout, result.stderr
 
 

@@ -115,7 +115,8 @@ def test_a_shared_list_keeps_forked_workers_memory_flat(container, is_flat):
         names = {container}(f"images/train/class_{{index % 1000:04}}/{{index:09}}.jpeg" for index in range(1_000_000))
         loader = ferry.DataLoader(names, batch_size=1000, shuffle=True, num_workers=4)
         total = lambda: sum(each.memory_full_info().pss for each in [psutil.Process(), *psutil.Process().children()])
-        sizes = [total() for index, _ in enumerate(loader) if index in (0, len(loader) - 1)]
+        # Just before the end, where the sampler frees its indices and would hide any growth.
+        sizes = [total() for index, _ in enumerate(loader) if index in (0, len(loader) - 20)]
         print(sizes[1] / sizes[0] - 1)
     """)
     assert (float(growth) < 0.05) == is_flat, growth
