@@ -186,6 +186,7 @@ IRREGULAR = {
     "parameter": lambda: torch.nn.Parameter(torch.rand(100, 100)),
     "subclass": tagged,
     "attribute": with_attribute,
+    "lazy zeros": lambda: torch._efficientzerotensor(3),
     "meta": lambda: torch.empty(3, 4, device="meta"),
     "inference": torch.inference_mode()(lambda: torch.ones(3)),
 }
@@ -226,6 +227,7 @@ def test_a_tensor_loaded_with_mmap(tmp_path):
         lambda: np.ma.masked_array([1, 2, 3], mask=[0, 1, 0]),
         lambda: np.rec.array([(1, 2.0)], dtype=[("a", "i4"), ("b", "f8")]),
         lambda: np.zeros(3, dtype=[]),
+        lambda: np.zeros((1,) * 64, "M8[s]"),
         lambda: np.frombuffer(bytes(range(41)), "f8", offset=1),
     ],
 )

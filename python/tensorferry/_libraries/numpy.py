@@ -13,6 +13,9 @@ from . import alias_through_multiprocessing
 ARRAY = np.ndarray
 SENT = (np.ndarray,)
 
+# NumPy's limit, which leaves no room for a dimension of bytes.
+_MAX_DIMS = 64
+
 
 def wrap(array: NDArray[Any], copy: bool | None = None) -> Tensor:
     if isinstance(array, np.ma.MaskedArray) and np.ma.is_masked(array):
@@ -25,7 +28,7 @@ def _from_bytes(raw: NDArray[np.uint8], dtype: np.dtype[Any]) -> NDArray[Any]:
 
 
 def reduce(array: NDArray[Any]) -> Any:
-    if type(array) is np.ndarray and not array.dtype.hasobject and array.itemsize > 0:
+    if type(array) is np.ndarray and not array.dtype.hasobject and array.itemsize > 0 and array.ndim < _MAX_DIMS:
         return _from_bytes, (array[..., None].view(np.uint8), array.dtype)
     if is_shared(array):
         return _restore, (array.view(np.ndarray), type(array), getattr(array, "__dict__", None))

@@ -37,9 +37,11 @@ def reduce(obj: torch.Tensor | torch.UntypedStorage | torch.TypedStorage) -> Any
     if not is_dense or any(getattr(obj, "names", ())) or torch_memory.is_shared_by_torch(obj.untyped_storage()):
         # PyTorch's own pickling, which comes back here for the tensors and storages inside.
         return obj.__reduce_ex__(5)
-    raw = _flip(obj.detach(), obj.is_conj(), obj.is_neg())
+    # Autograd's lazy zeros have no memory until they are cloned.
+    data = obj.detach() if obj.data_ptr() or not obj.numel() else obj.detach().clone()
+    raw = _flip(data, data.is_conj(), data.is_neg())
     raw = raw.view(_INTEGERS.get(obj.element_size(), obj.dtype))
-    return _rebuild, (_native.wrap_array(raw), obj.dtype, obj.is_conj(), obj.is_neg(), obj.requires_grad, vars(obj))
+    return _rebuild, (_native.wrap_array(raw), obj.dtype, data.is_conj(), data.is_neg(), obj.requires_grad, vars(obj))
 
 
 def _flip(tensor: torch.Tensor, conj: bool, neg: bool) -> torch.Tensor:
