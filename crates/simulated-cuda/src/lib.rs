@@ -32,6 +32,9 @@ macro_rules! driver_functions {
 
 mod driver;
 mod memory;
+#[cfg_attr(unix, path = "os/linux.rs")]
+#[cfg_attr(windows, path = "os/windows.rs")]
+mod os;
 mod streams;
 
 type Status = i32;

@@ -1,18 +1,20 @@
 //! Memory. A GPU address is reserved with no access; the bytes are in a second mapping that only streams use.
 
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, IntoRawFd};
-use std::os::unix::fs::FileExt;
 
 use crate::driver::{Driver, Gpu};
+use crate::os::{self, Section};
 use crate::{ALREADY_REGISTERED, ILLEGAL_ADDRESS, INVALID_DEVICE, INVALID_VALUE, OUT_OF_MEMORY, Out, Outcome};
 
 const GRANULARITY: usize = 2 << 20;
 
-/// Physical memory: a file with one more byte, which names its GPU on the machine.
+/// The page before an allocation's bytes: its length, its GPU on the machine, and the process that made it.
+type Label = [usize; 3];
+const LABEL: usize = 4096;
+
+/// Physical memory.
 struct Allocation {
-    file: File,
+    section: Section,
     len: usize,
     gpu: usize,
 }
@@ -57,33 +59,16 @@ impl Memory {
     }
 }
 
-fn map(len: usize, file: Option<&File>) -> usize {
-    let (access, flags) = file.map_or((libc::PROT_NONE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS), |_| {
-        (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_SHARED)
-    });
-    // SAFETY: the kernel picks an unused address. As with the real driver, forked children do not get it.
-    unsafe {
-        let address = libc::mmap(std::ptr::null_mut(), len, access, flags, file.map_or(-1, File::as_raw_fd), 0);
-        assert_ne!(address, libc::MAP_FAILED);
-        libc::madvise(address, len, libc::MADV_DONTFORK);
-        address as usize
-    }
-}
-
-fn unmap(address: usize, len: usize) {
-    // SAFETY: the range came from `map`.
-    unsafe { libc::munmap(address as *mut _, len) };
-}
-
 impl Allocation {
     fn new(driver: &Driver, gpu: &Gpu, len: usize) -> Outcome<Self> {
         if driver.memory.lock().unwrap().used(gpu.index) + len > driver.capacity {
             return Err(OUT_OF_MEMORY);
         }
-        // SAFETY: the descriptor is new.
-        let file = unsafe { File::from_raw_fd(libc::memfd_create(c"simulated GPU".as_ptr(), libc::MFD_CLOEXEC)) };
-        file.write_all_at(&[gpu.physical as u8], len as u64).map_err(|_| OUT_OF_MEMORY)?;
-        Ok(Self { file, len, gpu: gpu.index })
+        let section = Section::new(LABEL + len).ok_or(OUT_OF_MEMORY)?;
+        let page = section.map(LABEL).ok_or(OUT_OF_MEMORY)?;
+        Out(page as *mut Label).set([len, gpu.physical, std::process::id() as usize]);
+        os::unmap(page, LABEL);
+        Ok(Self { section, len, gpu: gpu.index })
     }
 
     fn of(handle: usize) -> &'static Self {
@@ -92,7 +77,12 @@ impl Allocation {
     }
 
     fn map_at(&self, driver: &Driver, address: usize, access: u64) {
-        let region = Region { len: self.len, bytes: map(self.len, Some(&self.file)), gpu: Some(self.gpu), access };
+        let region = Region {
+            len: self.len,
+            bytes: self.section.map(LABEL + self.len).expect("address space") + LABEL,
+            gpu: Some(self.gpu),
+            access,
+        };
         driver.memory.lock().unwrap().0.insert(address, region);
     }
 }
@@ -104,7 +94,7 @@ driver_functions! { driver;
     }
 
     fn cuMemAlloc_v2(address: Out<usize>, len: usize) {
-        let (gpu, start) = (driver.current()?, map(len, None));
+        let (gpu, start) = (driver.current()?, os::reserve(len));
         Allocation::new(driver, gpu, len)?.map_at(driver, start, 1 << gpu.index);
         address.set(start);
     }
@@ -114,7 +104,9 @@ driver_functions! { driver;
     }
 
     fn cuMemCreate(handle: Out<usize>, len: usize, properties: Out<i32>, _flags: u64) {
-        if len == 0 || !len.is_multiple_of(GRANULARITY) {
+        // Windows needs attributes for the handle, and other systems refuse them.
+        let has_attributes = Out(properties.0.cast::<usize>()).nth(2) != 0;
+        if has_attributes != (os::HANDLE_TYPE == 2) || len == 0 || !len.is_multiple_of(GRANULARITY) {
             return Err(INVALID_VALUE);
         }
         handle.set(Box::into_raw(Box::new(Allocation::new(driver, driver.gpu(properties.nth(3))?, len)?)) as usize);
@@ -125,25 +117,25 @@ driver_functions! { driver;
         drop(unsafe { Box::from_raw(handle as *mut Allocation) });
     }
 
-    fn cuMemExportToShareableHandle(descriptor: Out<i32>, handle: usize, _kind: u32, _flags: u64) {
-        descriptor.set(Allocation::of(handle).file.try_clone().map_err(|_| OUT_OF_MEMORY)?.into_raw_fd());
+    fn cuMemExportToShareableHandle(exported: Out<os::Exported>, handle: usize, kind: u32, _flags: u64) {
+        exported.set(Allocation::of(handle).section.export().filter(|_| kind == os::HANDLE_TYPE).ok_or(INVALID_VALUE)?);
     }
 
-    fn cuMemImportFromShareableHandle(handle: Out<usize>, descriptor: isize, _kind: u32) {
-        // SAFETY: the caller keeps the descriptor open during the call.
-        let file = File::from(unsafe { BorrowedFd::borrow_raw(descriptor as i32) }.try_clone_to_owned().map_err(|_| INVALID_VALUE)?);
-        let (len, mut physical) = (file.metadata().map_err(|_| INVALID_VALUE)?.len().saturating_sub(1), [0]);
-        file.read_exact_at(&mut physical, len).map_err(|_| INVALID_VALUE)?;
-        let gpu = driver.gpus.iter().position(|gpu| gpu.physical == usize::from(physical[0])).ok_or(INVALID_DEVICE)?;
-        handle.set(Box::into_raw(Box::new(Allocation { file, len: len as usize, gpu })) as usize);
+    fn cuMemImportFromShareableHandle(handle: Out<usize>, exported: isize, kind: u32) {
+        let section = Section::import(exported).filter(|_| kind == os::HANDLE_TYPE).ok_or(INVALID_VALUE)?;
+        let page = section.map(LABEL).ok_or(INVALID_VALUE)?;
+        let [len, physical, _maker] = Out(page as *mut Label).get();
+        os::unmap(page, LABEL);
+        let gpu = driver.gpus.iter().position(|gpu| gpu.physical == physical).ok_or(INVALID_DEVICE)?;
+        handle.set(Box::into_raw(Box::new(Allocation { section, len, gpu })) as usize);
     }
 
     fn cuMemAddressReserve(address: Out<usize>, len: usize, _alignment: usize, _hint: usize, _flags: u64) {
-        address.set(map(len, None));
+        address.set(os::reserve(len));
     }
 
     fn cuMemAddressFree(address: usize, len: usize) {
-        unmap(address, len);
+        os::unreserve(address, len);
     }
 
     fn cuMemMap(address: usize, len: usize, offset: usize, handle: usize, _flags: u64) {
@@ -152,7 +144,7 @@ driver_functions! { driver;
 
     fn cuMemUnmap(address: usize, _len: usize) {
         let region = driver.memory.lock().unwrap().0.remove(&address).ok_or(INVALID_VALUE)?;
-        unmap(region.bytes, region.len);
+        os::unmap(region.bytes - LABEL, LABEL + region.len);
     }
 
     fn cuMemSetAccess(address: usize, len: usize, description: Out<i32>, _count: usize) {
@@ -171,8 +163,8 @@ driver_functions! { driver;
             return Err(ALREADY_REGISTERED);
         }
         memory.0.insert(address, Region { len, bytes: address, gpu: None, access: u64::MAX });
-        // SAFETY: this changes no contents. The real driver may do the same.
-        unsafe { libc::madvise(address as *mut _, len, libc::MADV_DONTFORK) };
+        // The real driver may do the same.
+        os::hide_from_forks(address, len);
     }
 
     fn cuMemHostUnregister(address: usize) {

@@ -16,13 +16,11 @@ pub fn to_python(py: Python<'_>, error: Error) -> PyErr {
         Error::OutOfMemory(_) => return PyMemoryError::new_err(text),
         Error::Invalid(_) => return PyValueError::new_err(text),
         Error::Refused(_) => return PyPermissionError::new_err(text),
-        Error::Os { source, .. } if source.kind() == std::io::ErrorKind::OutOfMemory => {
-            return PyMemoryError::new_err(text);
-        }
+
         Error::Os { source, .. } => {
-            return source
-                .raw_os_error()
-                .map_or(PyOSError::new_err(text.clone()), |code| PyOSError::new_err((code, text)));
+            // The fourth argument is a code of Windows, from which Python then takes the errno. Elsewhere it is ignored.
+            let with_code = |code| PyOSError::new_err((code, text.clone(), py.None(), code));
+            return source.raw_os_error().map_or(PyOSError::new_err(text.clone()), with_code);
         }
         Error::KeeperLost => hook!(py, "tensorferry._errors", "KeeperLost"),
         Error::TicketExpired(_) => hook!(py, "tensorferry._errors", "HandleExpired"),

@@ -79,6 +79,11 @@ pub fn die_with(pid: u32) -> PyResult<()> {
 }
 
 #[pyfunction]
+pub fn tether(pid: u32) -> PyResult<()> {
+    Ok(tensorferry::tether(pid)?)
+}
+
+#[pyfunction]
 pub fn set_keeper_command(words: Vec<OsString>) {
     tensorferry::keeper::set_command(words);
 }

@@ -28,7 +28,9 @@ mod _native {
     #[pymodule_export]
     use super::functions::{audit, decode_body, halt_at};
     #[pymodule_export]
-    use super::functions::{die_with, dtype_names, empty, from_bytes, run_keeper, set_keeper_command, stats, trim};
+    use super::functions::{
+        die_with, dtype_names, empty, from_bytes, run_keeper, set_keeper_command, stats, tether, trim,
+    };
     #[pymodule_export]
     use super::libraries::{wrap_array, wrap_buffer, wrap_capsule, wrap_pointer};
     #[pymodule_export]

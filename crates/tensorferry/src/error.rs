@@ -2,6 +2,8 @@
 
 use std::io;
 
+use crate::os;
+
 /// The result of any fallible call in this crate.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -74,6 +76,10 @@ pub enum Error {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Receipt(pub(crate) u32);
 
+/// What the user can do when the system will promise no more memory.
+pub(crate) const COMMIT_REMEDY: &str =
+    "Enlarge the paging file, or lower num_workers, prefetch_factor, batch_size or the queues' maxsize";
+
 /// Names the action that a system error interrupted.
 pub(crate) trait During<T> {
     fn during(self, action: &'static str) -> Result<T>;
@@ -81,7 +87,12 @@ pub(crate) trait During<T> {
 
 impl<T, E: Into<io::Error>> During<T> for Result<T, E> {
     fn during(self, action: &'static str) -> Result<T> {
-        self.map_err(|source| Error::Os { action, source: source.into() })
+        self.map_err(|source| match source.into() {
+            source if os::is_out_of_commit(&source) => {
+                Error::OutOfMemory(format!("cannot {action}: {}. {COMMIT_REMEDY}", os::OUT_OF_COMMIT))
+            }
+            source => Error::Os { action, source },
+        })
     }
 }
 

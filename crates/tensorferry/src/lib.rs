@@ -24,6 +24,6 @@ pub use arena::{Bearer, Group, Stats, finish_sends, pool, stats, trim};
 pub use channel::{Body, Item, Message, Queue, Sending, Ticket};
 pub use error::{Error, Receipt, Result};
 pub use group::keeper;
-pub use os::{Handle, adopt_handle, die_with, duplicate_handle, raw_handle};
+pub use os::{Handle, adopt_handle, die_with, duplicate_handle, raw_handle, tether};
 pub use tensor::{DType, Device, Element, Layout, Tensor};
 pub use wait::{Runtime, Wait};

@@ -16,6 +16,13 @@ pub(crate) fn without(mechanism: Mechanism) -> bool {
     cfg!(feature = "testing") && std::env::var_os("TENSORFERRY_TEST_WITHOUT").is_some_and(|value| value == name)
 }
 
+/// Whether `bytes` of segments are more than `TENSORFERRY_TEST_COMMIT_LIMIT`. Wine has no limit of its own.
+#[allow(dead_code, reason = "only Windows commits")]
+pub(crate) fn exceeds_commit_limit(bytes: impl FnOnce() -> usize) -> bool {
+    cfg!(feature = "testing")
+        && std::env::var("TENSORFERRY_TEST_COMMIT_LIMIT").is_ok_and(|limit| bytes() > limit.parse().expect("a number"))
+}
+
 /// A step after which a test may kill or stop this process.
 #[inline(always)]
 pub(crate) fn kill_point(_step: &'static str) {

@@ -61,7 +61,7 @@ impl Group {
             match outcome {
                 Ok(block) => break block,
                 Err(exhausted @ Exhausted::Table(_)) if reclaimed => return Err(table_full(exhausted)),
-                Err(_) if reclaimed => return Err(self.out_of_memory(space, len, wait)),
+                Err(exhausted) if reclaimed => return Err(self.out_of_memory(space, len, exhausted, wait)),
                 Err(exhausted) => self.reclaim(space, exhausted, wait)?,
             }
             reclaimed = true;
@@ -98,11 +98,12 @@ impl Group {
     fn grow(&self, space: Space, units: u32, tight: bool, wait: &Wait<'_>) -> Result<Outcome> {
         let gpu = self.gpu_of(space, wait)?;
         let capacity = self.member.begin(wait)?.heap(space).capacity.get() as usize;
-        // Segments grow with the arena, which keeps them few. Only a GPU's cost memory while unused.
+        // Segments grow with the arena, which keeps them few. They start small where they cost memory while unused.
+        let least = |sparse: usize| if os::COMMITS_UP_FRONT { sparse / 16 } else { sparse };
         let target = match space {
             _ if tight => 0,
-            Space::HOST => (capacity / 4).max(32 << 20),
-            Space::QUEUE => capacity.max(4 << 20),
+            Space::HOST => (capacity / 4).max(least(32 << 20)),
+            Space::QUEUE => capacity.max(least(4 << 20)),
             Space::FENCE => capacity.max(256 << 10),
             _ => (capacity / 8).max(16 << 20),
         };
@@ -111,14 +112,20 @@ impl Group {
         let (handle, len) = wait.detached(|| match gpu {
             Some(gpu) => {
                 let len = len.next_multiple_of(gpu.granularity()?);
-                cuda::create_memory(gpu, len).map(|handle| (handle, len))
+                cuda::create_memory(gpu, len).map(|handle| (handle.ok_or(Exhausted::Extents), len))
             }
             None => {
                 let len = len.next_multiple_of(os::page_size());
-                os::create_memory(len).map(|handle| (Some(handle), len)).during("create shared memory")
+                match os::create_memory(len) {
+                    Err(error) if os::is_out_of_commit(&error) => Ok((Err(Exhausted::Commit), len)),
+                    created => created.map(|handle| (Ok(handle), len)).during("create shared memory"),
+                }
             }
         })?;
-        let Some(handle) = handle else { return Ok(Err(Exhausted::Extents)) };
+        let handle = match handle {
+            Ok(handle) => handle,
+            Err(exhausted) => return Ok(Err(exhausted)),
+        };
         kill_point("created a segment");
         let (key, _link) = self.member.deposit(&handle, wait)?;
         self.cut(units, wait, |tx| match tx.find_extent(space, units) {
@@ -139,7 +146,7 @@ impl Group {
         let retirements = self.control().retirements.get();
         self.member.settle(exhausted != Exhausted::Budget, wait)?;
         self.unmap_retired(wait);
-        if space.is_gpu() && self.control().retirements.get() != retirements {
+        if (space.is_gpu() || exhausted == Exhausted::Commit) && self.control().retirements.get() != retirements {
             // The memory is back once the other members' janitors have unmapped it too.
             wait.detached(|| std::thread::sleep(3 * janitor::PERIOD));
         }
@@ -148,13 +155,20 @@ impl Group {
 }
 
 impl Hold {
-    /// A duplicate of the handle that [`Group::attach`] made this block for.
+    /// A duplicate of the handle of its segment, or of the one that [`Group::attach`] made this block for.
     pub fn attachment(&self, wait: &Wait<'_>) -> Result<Handle> {
         self.group.handle_of(self.group.control().segment_of(self.id).key.get(), wait)
     }
 }
 
 pub(crate) fn table_full(exhausted: Exhausted) -> Error {
+    if exhausted == Exhausted::Commit {
+        return Error::OutOfMemory(format!(
+            "cannot grow the group's tables: {}. {}",
+            os::OUT_OF_COMMIT,
+            crate::error::COMMIT_REMEDY
+        ));
+    }
     let what = if let Exhausted::Table(what) = exhausted { what } else { "blocks" };
     Error::OutOfMemory(format!(
         "this tensorferry group has no room for more {what}; drop some tensors, or read some messages"

@@ -5,7 +5,7 @@ use std::sync::{Arc, Weak};
 use std::time::Instant;
 
 use super::mapping::Mappings;
-use super::{flight, fork, hold, loans, parking};
+use super::{flight, fork, hold, janitor, loans, parking};
 use crate::group::Member;
 use crate::os::{self, Guarded};
 use crate::shared::{Control, Lock, Tx};
@@ -82,6 +82,9 @@ impl Group {
     /// Registers a new membership, unless another thread has made one that will `serve` meanwhile.
     fn enter(member: impl FnOnce() -> Result<Member>, serve: impl FnOnce(&Registry) -> Option<Self>) -> Result<Self> {
         os::on_fork(fork::prepare);
+        if os::COMMITS_UP_FRONT {
+            janitor::start()?;
+        }
         let group = Self(Arc::new(Membership { member: member()?, mappings: Mappings::default() }));
         Ok(REGISTRY.with(|registry| {
             serve(registry).unwrap_or_else(|| {

@@ -1,5 +1,6 @@
-//! The one thread of a process that uses a GPU. It does the chores that break no graph capture, so
-//! that memory goes back, and a fault is reported, even if the process never calls us again.
+//! The one thread of a process that uses a GPU, or whose mappings keep retired segments committed.
+//! It does the chores that break no graph capture, so that memory goes back, and a fault is
+//! reported, even if the process never calls us again.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -16,16 +17,25 @@ pub(super) const PERIOD: Duration = Duration::from_millis(50);
 static GROUPS: Guarded<Vec<Group>> = Guarded::new(Vec::new());
 /// Held during a round, so that none calls the driver while an exit shuts it down.
 static RETIRED: Guarded<bool> = Guarded::new(false);
+static STARTED: Guarded<bool> = Guarded::new(false);
+
+pub(super) fn start() -> Result<()> {
+    STARTED.with(|started| {
+        if !*started {
+            std::thread::Builder::new().name("tensorferry".into()).spawn(work).during("start a thread")?;
+            os::at_exit(retire);
+            *started = true;
+        }
+        Ok(())
+    })
+}
 
 /// Prepares for this process's GPUs to use the memory of `group`.
 pub(super) fn admit(group: &Group) -> Result<()> {
     GROUPS.with(|groups| {
         if !groups.contains(group) {
             group.member.request_quarantine()?;
-            if groups.is_empty() {
-                std::thread::Builder::new().name("tensorferry".into()).spawn(work).during("start a thread")?;
-                os::at_exit(retire);
-            }
+            start()?;
             groups.push(group.clone());
         }
         Ok(())
@@ -36,7 +46,7 @@ fn work() {
     let round = || {
         flight::inspect();
         loans::review(true);
-        GROUPS.with(|groups| groups.clone()).iter().for_each(|group| group.unmap_retired(&Wait::forever()));
+        Group::all().iter().for_each(|group| group.unmap_retired(&Wait::forever()));
     };
     while RETIRED.with(|retired| (!*retired).then(round).is_some()) {
         std::thread::sleep(PERIOD);
@@ -53,4 +63,5 @@ extern "C" fn retire() {
 /// In a forked child, which has no GPU work and no such thread.
 pub(super) fn clear() {
     GROUPS.with(Vec::clear);
+    STARTED.with(|started| *started = false);
 }

@@ -200,7 +200,7 @@ impl Hold {
     /// A further mapping of this host block, whose writes stay in this process, and the block's address in it.
     pub fn map_privately(&self, wait: &Wait<'_>) -> Result<(os::Mapping, usize)> {
         let (control, span) = (self.group.control(), self.span(wait)?);
-        let handle = self.group.handle_of(control.segment_of(self.id).key.get(), wait)?;
+        let handle = self.attachment(wait)?;
         let offset = control.descriptor(self.id).offset.get() as usize * UNIT;
         let lead = offset % os::page_size();
         let mapping =

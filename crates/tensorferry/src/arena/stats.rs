@@ -4,9 +4,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::{Group, loans, parking};
-use crate::error::size;
-use crate::shared::{Control, Id, Kind, Space};
-use crate::{Error, Result, Wait};
+use crate::error::{COMMIT_REMEDY, size};
+use crate::shared::{Control, Exhausted, Id, Kind, Space};
+use crate::{Error, Result, Wait, os};
 
 /// Long enough for an idle GPU to pass a mark, so that a report does not depend on its timing.
 const SETTLE: Duration = Duration::from_millis(20);
@@ -81,12 +81,16 @@ fn processes(control: &Control) -> impl Iterator<Item = (u32, u32)> {
 
 impl Group {
     /// The error for `len` bytes that `space` has no room for.
-    pub(super) fn out_of_memory(&self, space: Space, len: usize, wait: &Wait<'_>) -> Error {
+    pub(super) fn out_of_memory(&self, space: Space, len: usize, exhausted: Exhausted, wait: &Wait<'_>) -> Error {
         let report = || {
             let gpu =
                 self.gpu_of(space, wait)?.map(|gpu| gpu.memory().map(|memory| (gpu.index, memory))).transpose()?;
             let tx = self.member.begin(wait)?;
             let (limit, remedy) = match gpu {
+                _ if exhausted == Exhausted::Commit => (
+                    format!("of shared memory: {}, and this group has {}", os::OUT_OF_COMMIT, size(tx.resident())),
+                    COMMIT_REMEDY,
+                ),
                 Some((index, (free, total))) => (
                     format!(
                         "on cuda:{index}: {} of its {} is free, and this group uses {}",
@@ -94,7 +98,7 @@ impl Group {
                         size(total as u64),
                         size(tx.heap(space).used.get())
                     ),
-                    "free other GPU memory",
+                    "Drop tensors, bound the queues with maxsize, or free other GPU memory",
                 ),
                 None => (
                     format!(
@@ -102,12 +106,12 @@ impl Group {
                         size(tx.charged()),
                         size(tx.budget())
                     ),
-                    "raise TENSORFERRY_MAX_BYTES",
+                    "Drop tensors, bound the queues with maxsize, or raise TENSORFERRY_MAX_BYTES",
                 ),
             };
             let holders = holders(&tx, if space.is_gpu() { space } else { Space::HOST });
             Ok(Error::OutOfMemory(format!(
-                "cannot allocate {} {limit}. Held by: {holders}. Drop tensors, bound the queues with maxsize, or {remedy}",
+                "cannot allocate {} {limit}. Held by: {holders}. {remedy}",
                 size(len as u64)
             )))
         };

@@ -87,7 +87,7 @@ impl Stub {
             Ledger::with(|ledger| {
                 let (seat, tx) = (group.member.seat()?, group.try_begin()?);
                 let is_live = tx.is_id(self.ticket)
-                    && (self.bearer as usize) < tx.members.len()
+                    && tx.is_member(self.bearer)
                     && tx.descriptor(self.ticket).is(Kind::Ticket)
                     && tx.descriptor(self.ticket).target.get() == self.serial
                     && tx.holds(self.bearer, self.ticket)

@@ -1,7 +1,5 @@
 //! GPU memory that processes can share, and host memory that a GPU can reach.
 
-use std::ffi::c_int;
-
 use super::Gpu;
 use super::driver::call;
 use super::table::{self, Address, MemAccessDesc, MemAllocationProp, MemLocation};
@@ -13,14 +11,14 @@ impl Gpu {
         MemLocation { kind: table::MEM_LOCATION_TYPE_DEVICE, id: self.device }
     }
 
-    fn shareable(&self) -> MemAllocationProp {
-        MemAllocationProp {
+    fn shareable(&self) -> Result<MemAllocationProp> {
+        Ok(MemAllocationProp {
             kind: table::MEM_ALLOCATION_TYPE_PINNED,
             requested_handle_types: os::CUDA_HANDLE_TYPE,
             location: self.location(),
-            win32_handle_meta_data: std::ptr::null_mut(),
+            win32_handle_meta_data: os::cuda_handle_attributes().during("name this user")?,
             alloc_flags: [0; 8],
-        }
+        })
     }
 
     /// What the size of shareable memory must be a multiple of.
@@ -30,7 +28,7 @@ impl Gpu {
         unsafe {
             call!(
                 self.table,
-                cuMemGetAllocationGranularity(&mut bytes, &self.shareable(), table::MEM_ALLOC_GRANULARITY_MINIMUM)
+                cuMemGetAllocationGranularity(&mut bytes, &self.shareable()?, table::MEM_ALLOC_GRANULARITY_MINIMUM)
             )
         }?;
         Ok(bytes)
@@ -55,10 +53,10 @@ impl Gpu {
 /// Creates `len` bytes on `gpu` and exports them while they are still empty; `None` if it is full.
 /// The handle alone keeps the memory alive.
 pub(crate) fn create_memory(gpu: &'static Gpu, len: usize) -> Result<Option<os::Handle>> {
-    let (_bound, mut memory, mut raw) = (gpu.bind()?, 0, -1 as c_int);
+    let (_bound, mut memory, mut raw) = (gpu.bind()?, 0, -1 as os::CudaHandle);
     // SAFETY: the pointers are valid, and the exported handle has no other owner.
     unsafe {
-        match call!(gpu.table, cuMemCreate(&mut memory, len, &gpu.shareable(), 0)) {
+        match call!(gpu.table, cuMemCreate(&mut memory, len, &gpu.shareable()?, 0)) {
             Err(Error::Cuda { code: table::ERROR_OUT_OF_MEMORY, .. }) => return Ok(None),
             created => created?,
         }
@@ -66,7 +64,7 @@ pub(crate) fn create_memory(gpu: &'static Gpu, len: usize) -> Result<Option<os::
             call!(gpu.table, cuMemExportToShareableHandle((&raw mut raw).cast(), memory, os::CUDA_HANDLE_TYPE, 0));
         (gpu.table.cuMemRelease)(memory);
         exported?;
-        os::adopt_handle(raw as isize).map(Some).during("export GPU memory")
+        os::adopt_handle(raw as _).map(Some).during("export GPU memory")
     }
 }
 

@@ -32,7 +32,7 @@ impl Estate {
 
     /// Releases what it can without waiting, and says whether everything is released.
     pub fn settle(&mut self, control: &Control, vault: &Vault) -> bool {
-        let is_running = |watch: &Handle| os::wait_for_any(&[watch.as_fd()], Duration::ZERO) == [false];
+        let is_running = |watch: &Handle| os::wait_for_any(&[watch.source()], Duration::ZERO) == [false];
         if self.quarantine.as_ref().is_some_and(is_running) && self.opened.elapsed() < QUARANTINE_LIMIT {
             return false;
         }

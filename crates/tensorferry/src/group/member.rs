@@ -30,10 +30,7 @@ impl Enrolment {
         let token = control.serial();
         lifeline.send(&Request::Enrol(token).encode(), None).map_err(|_| Error::KeeperLost)?;
         kill_point("announced a seat");
-        let seats = control.members.len() - 1;
-        let seat = control
-            .take_seat(token, pid)
-            .ok_or_else(|| Error::Invalid(format!("a group can have at most {seats} processes")))?;
+        let seat = control.take_seat(token, pid)?;
         kill_point("took a seat");
         Ok(Self { seat, lifeline })
     }
@@ -66,18 +63,14 @@ pub(crate) struct Member {
 impl Member {
     /// Starts a keeper and a new group.
     pub fn found(budget: u64, wait: &Wait<'_>) -> Result<Self> {
-        let mut name = [0; 16];
-        getrandom::fill(&mut name)
-            .map_err(|error| std::io::Error::other(error.to_string()))
-            .during("name the group")?;
-        let (control, handle) = Region::create(u128::from_le_bytes(name), budget)?;
+        let (control, handle) = Region::create(os::random().during("name the group")?, budget)?;
         let link = wait.detached(keeper::start)?;
         exchange(&link, Request::Found, Some(&handle), wait)?;
         Self::new(control, link)
     }
 
     pub fn join(name: u128, wait: &Wait<'_>) -> Result<Self> {
-        let link = connect(name)?;
+        let link = connect(name, || true, wait)?;
         let handle =
             exchange(&link, Request::Join, None, wait)?.ok_or(Error::Corrupt("the keeper sent no control region"))?;
         Self::new(Region::open(&handle)?, link)
@@ -102,7 +95,7 @@ impl Member {
 
     /// Takes a further seat, for a process that does not exist yet.
     pub fn enrol_another(&self) -> Result<Enrolment> {
-        Enrolment::new(&self.control, connect(self.control.name())?, 0)
+        Enrolment::new(&self.control, self.connect(&Wait::forever())?, 0)
     }
 
     /// In a forked child, moves to the seat that the parent took for it, if it could.
@@ -121,7 +114,7 @@ impl Member {
 
     /// Asks the kernel whether the keeper is still there.
     pub fn has_keeper(&self) -> bool {
-        let is_closed = |lifeline: &Lifeline| os::wait_for_any(&[lifeline.link.as_fd()], Duration::ZERO) == [true];
+        let is_closed = |lifeline: &Lifeline| os::wait_for_any(&[lifeline.link.source()], Duration::ZERO) == [true];
         if self.lifeline.with(|lifeline| lifeline.as_ref().is_none_or(is_closed)) {
             self.keeper_lost.store(true, Relaxed);
         }
@@ -165,10 +158,14 @@ impl Member {
         }
     }
 
+    fn connect(&self, wait: &Wait<'_>) -> Result<Link> {
+        connect(self.control.name(), || self.has_keeper(), wait)
+    }
+
     /// Each request has a connection of its own, so it can be abandoned at any point.
     fn ask(&self, request: Request, handle: Option<&Handle>, wait: &Wait<'_>) -> Result<(Link, Option<Handle>)> {
-        let answer = connect(self.control.name())
-            .and_then(|link| exchange(&link, request, handle, wait).map(|handle| (link, handle)));
+        let answer =
+            self.connect(wait).and_then(|link| exchange(&link, request, handle, wait).map(|handle| (link, handle)));
         if let Err(Error::KeeperLost) = answer {
             self.keeper_lost.store(true, Relaxed);
         }
@@ -197,13 +194,23 @@ impl Member {
     }
 }
 
-fn connect(name: u128) -> Result<Link> {
-    match Link::connect(&protocol::address(name)) {
-        Err(error) if error.kind() == ErrorKind::ConnectionRefused => Err(Error::KeeperLost),
-        Err(error) if error.kind() == ErrorKind::PermissionDenied => {
-            Err(Error::Refused(format!("refusing the group's keeper: {error}")))
+/// Waits for its turn at a crowded door, for as long as the keeper `is_there`.
+fn connect(name: u128, is_there: impl Fn() -> bool, wait: &Wait<'_>) -> Result<Link> {
+    let since = Instant::now();
+    loop {
+        let error = match Link::connect(&protocol::address(name)) {
+            Ok(link) => return Ok(link),
+            Err(error) => error,
+        };
+        match error.kind() {
+            ErrorKind::WouldBlock if is_there() => {
+                let pause = wait.slice_with_grace(since)?.min(since.elapsed());
+                wait.detached(|| std::thread::sleep(pause));
+            }
+            ErrorKind::WouldBlock | ErrorKind::ConnectionRefused => return Err(Error::KeeperLost),
+            ErrorKind::PermissionDenied => return Err(Error::Refused(format!("refusing the group's keeper: {error}"))),
+            _ => return Err(error).during("connect to the group's keeper"),
         }
-        link => link.during("connect to the group's keeper"),
     }
 }
 
@@ -222,17 +229,17 @@ fn exchange(link: &Link, request: Request, handle: Option<&Handle>, wait: &Wait<
             Received::Closed => return Err(Error::KeeperLost),
             Received::Nothing => {
                 let slice = wait.slice_with_grace(since)?;
-                wait.detached(|| os::wait_for_any(&[link.as_fd()], slice));
+                wait.detached(|| os::wait_for_any(&[link.source()], slice));
             }
         }
     };
-    let out_of_files = |action| Err(std::io::Error::other("too many open files; raise `ulimit -n`")).during(action);
+    let without_handle = |action| Err(std::io::Error::other(os::NO_HANDLE_CAUSE)).during(action);
     match reply {
         Ok(Reply::Done) if handle.is_none() && matches!(request, Request::Join | Request::Fetch(_)) => {
-            out_of_files("receive shared memory")
+            without_handle("receive shared memory")
         }
         Ok(Reply::Done | Reply::Gone) => Ok(handle),
-        Ok(Reply::Full) => out_of_files("give shared memory to the group's keeper"),
+        Ok(Reply::Full) => without_handle("give shared memory to the group's keeper"),
         Err(Unreadable::Version(theirs)) => Err(Error::Refused(format!(
             "the group speaks tensorferry protocol version {theirs}, and this process version {VERSION}; install the same release for both"
         ))),

@@ -63,7 +63,7 @@ pub(super) fn serve(founder: Link) -> Result<()> {
             Received::Packet { .. } => {
                 return founder.send(&Reply::Refused.encode(), None).during("refuse the founder");
             }
-            Received::Nothing => drop(os::wait_for_any(&[founder.as_fd()], SWEEP_PERIOD)),
+            Received::Nothing => drop(os::wait_for_any(&[founder.source()], SWEEP_PERIOD)),
             Received::Closed => return Err(Error::Corrupt("the founder left before founding the group")),
         }
     };
@@ -91,8 +91,8 @@ impl Server {
     fn run(&mut self) {
         let (mut pause, mut can_accept) = (Duration::ZERO, true);
         while !(self.clients.is_empty() && self.silent.is_empty()) {
-            let mut sources: Vec<_> = self.clients.iter().map(|client| client.link.as_fd()).collect();
-            sources.extend(can_accept.then(|| self.listener.as_fd()));
+            let mut sources: Vec<_> = self.clients.iter().map(|client| client.link.source()).collect();
+            sources.extend(can_accept.then(|| self.listener.source()));
             let ready = os::wait_for_any(&sources, pause);
             for index in (0..self.clients.len()).rev() {
                 if ready[index] && !self.answer(index) {

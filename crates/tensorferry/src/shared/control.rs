@@ -1,4 +1,6 @@
 //! The layout of a group's control region. It is sparse: only what is touched takes memory.
+//!
+//! Windows wants to be told first, so whoever extends the descriptors or takes a seat commits their pages.
 
 use std::ops::Deref;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
@@ -7,7 +9,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 use super::Lock;
 use super::journal::Journal;
 use crate::error::During;
-use crate::{Result, os};
+use crate::{Error, Result, os};
 
 /// Changes with any layout in this module, the keeper's protocol or a message's encoding.
 pub(crate) const VERSION: u32 = 1;
@@ -17,6 +19,8 @@ pub(crate) const MAX_SEGMENTS: usize = 4096;
 pub(super) const MAX_DESCRIPTORS: usize = 1 << 21;
 pub(super) const MAX_MEMBERS: usize = 2048;
 pub(super) const CLASSES: usize = 256;
+/// Descriptors are committed this many at a time.
+const STEP: usize = 1024;
 const MAX_GPUS: usize = 60;
 const HOST_SPACES: usize = 4;
 
@@ -196,6 +200,8 @@ pub(crate) struct Seat {
     pub token: AtomicU32,
     /// For reports only; zero for a bearer of tickets.
     pub pid: AtomicU32,
+    /// Set for good once its row of holds is committed.
+    pub(super) has_row: AtomicU32,
 }
 
 /// Gives a value a cache line pair to itself.
@@ -216,6 +222,8 @@ pub(crate) struct Control {
     budget: AtomicU64,
     /// Changes whenever a segment is retired, which tells members to unmap it.
     pub retirements: Word,
+    /// How many descriptors are committed, each with its share of the journal.
+    pub(super) committed: AtomicU32,
     serial: Line<AtomicU32>,
     pub lock: Line<Lock>,
     /// The highest id ever used.
@@ -250,6 +258,7 @@ impl Control {
     }
 
     pub fn descriptor(&self, id: Id) -> &Descriptor {
+        debug_assert!(id < self.committed.load(Relaxed));
         &self.descriptors[id as usize]
     }
 
@@ -267,14 +276,37 @@ impl Control {
     }
 
     /// Takes a vacant seat for the connection that announced `token` to the keeper.
-    pub fn take_seat(&self, token: u32, pid: u32) -> Option<MemberId> {
-        // Acquire: pairs with `vacate`, so the seat's holds are seen to be clear.
-        let free = |seat: &Seat| {
-            seat.token.load(Relaxed) == 0 && seat.token.compare_exchange(0, token, AcqRel, Relaxed).is_ok()
-        };
-        let member = 1 + self.members[1..].iter().position(free)?;
-        self.members[member].pid.store(pid, Relaxed);
-        Some(member as MemberId)
+    pub fn take_seat(&self, token: u32, pid: u32) -> Result<MemberId> {
+        for (member, seat) in (0..).zip(&self.members).skip(1).filter(|(_, seat)| seat.token.load(Relaxed) == 0) {
+            // First, because the keeper reads the row of any seat that was taken.
+            self.commit_row(member).during("join the group")?;
+            // Acquire: pairs with `vacate`, so the seat's holds are seen to be clear.
+            if seat.token.compare_exchange(0, token, AcqRel, Relaxed).is_ok() {
+                seat.pid.store(pid, Relaxed);
+                return Ok(member);
+            }
+        }
+        Err(Error::Invalid(format!("a group can have at most {} processes", MAX_MEMBERS - 1)))
+    }
+
+    fn commit_row(&self, member: MemberId) -> std::io::Result<()> {
+        commit(&self.holds[member as usize]).map(|()| self.members[member as usize].has_row.store(1, Release))
+    }
+
+    /// Whether `member`, which came from outside, may be asked what it holds.
+    pub fn is_member(&self, member: MemberId) -> bool {
+        self.members.get(member as usize).is_some_and(|seat| seat.has_row.load(Acquire) != 0)
+    }
+
+    /// Makes descriptor `id` usable, which is at most one past those that are. The caller holds the lock.
+    pub(super) fn commit_descriptor(&self, id: Id) -> std::io::Result<()> {
+        let committed = self.committed.load(Relaxed) as usize;
+        if id as usize == committed {
+            commit(&self.descriptors[committed..committed + STEP])?;
+            commit(self.journal.room_for(committed + STEP))?;
+            self.committed.store((committed + STEP) as u32, Release);
+        }
+        Ok(())
     }
 
     pub fn seat_of(&self, token: u32) -> Option<MemberId> {
@@ -289,13 +321,21 @@ impl Control {
     }
 }
 
+fn commit<T>(part: &[T]) -> std::io::Result<()> {
+    os::Mapping::commit(part.as_ptr() as usize, size_of_val(part))
+}
+
 /// A control region mapped into this process.
 pub(crate) struct Region(os::Mapping);
 
 impl Region {
     pub fn create(name: u128, budget: u64) -> Result<(Self, os::Handle)> {
-        let handle = os::create_memory(size_of::<Control>()).during("create shared memory")?;
+        let handle = os::reserve_memory(size_of::<Control>()).during("create shared memory")?;
         let region = Self::open(&handle)?;
+        os::Mapping::commit(region.0.base(), region.journal.room_for(0).as_ptr() as usize - region.0.base())
+            .and_then(|()| region.commit_descriptor(NONE))
+            .and_then(|()| region.commit_row(Control::KEEPER))
+            .during("create shared memory")?;
         region.name[0].store(name as u64, Relaxed);
         region.name[1].store((name >> 64) as u64, Relaxed);
         region.budget.store(budget, Relaxed);

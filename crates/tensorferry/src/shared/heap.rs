@@ -5,6 +5,7 @@
 
 use super::control::{CLASSES, Descriptor, MAX_DESCRIPTORS, Word};
 use super::{Control, Id, Kind, NONE, Space, Tx, UNIT};
+use crate::os;
 
 /// A limit that a change ran into.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -12,6 +13,8 @@ pub(crate) enum Exhausted {
     /// No free extent is large enough: the space needs another segment.
     Extents,
     Budget,
+    /// The system will promise no more memory.
+    Commit,
     /// The named table of the control region is full.
     Table(&'static str),
 }
@@ -35,10 +38,13 @@ impl Control {
         self.heap(Space::HOST).used.get() + self.heap(Space::QUEUE).used.get()
     }
 
-    /// The bytes of host memory that may be resident.
+    /// The bytes of host memory that may be resident or, where that counts, are committed.
     pub fn resident(&self) -> u64 {
         let heaps = [Space::HOST, Space::QUEUE, Space::FENCE].map(|space| self.heap(space));
-        heaps.iter().map(|heap| heap.used.get() + heap.warm.get()).sum()
+        heaps
+            .iter()
+            .map(|heap| if os::COMMITS_UP_FRONT { heap.capacity.get() } else { heap.used.get() + heap.warm.get() })
+            .sum()
     }
 
     /// The spaces that belong to a GPU so far.
@@ -165,6 +171,7 @@ impl Tx<'_> {
             if id as usize == MAX_DESCRIPTORS {
                 return Err(Exhausted::Table("blocks"));
             }
+            self.commit_descriptor(id).map_err(|_| Exhausted::Commit)?;
             self.set(&self.last_id, id);
         } else {
             self.set(&self.unused, self.descriptor(id).next.get());

@@ -11,6 +11,7 @@ const CLAIMS_PER_STEP: usize = 256;
 
 impl Control {
     fn bit(&self, member: MemberId, id: Id) -> (&Word, u32) {
+        debug_assert!(self.is_member(member));
         (&self.holds[member as usize][id as usize / 32], 1 << (id % 32))
     }
 
@@ -25,6 +26,7 @@ impl Control {
 
     /// Everything that `member` holds.
     pub fn held_by(&self, member: MemberId) -> impl Iterator<Item = Id> {
+        debug_assert!(self.is_member(member));
         let words = self.holds[member as usize].iter().take(self.last_id.get() as usize / 32 + 1);
         words
             .zip((0..).step_by(32))

@@ -17,7 +17,10 @@ use crate::testing::kill_point;
 /// The most blocks that one message may refer to.
 pub(crate) const MAX_CLAIMS: usize = 1 << 18;
 /// Adding or taking a claim changes fewer than 16 words.
-const CAPACITY: usize = 16 * (MAX_CLAIMS + 64);
+const PER_CLAIM: usize = 16;
+/// Covers the transactions that work through a long list in steps, and the rest of any other.
+const PER_STEP: usize = 32 << 10;
+const CAPACITY: usize = PER_CLAIM * MAX_CLAIMS + PER_STEP;
 
 #[repr(C)]
 pub(super) struct Journal {
@@ -28,6 +31,13 @@ pub(super) struct Journal {
     position: AtomicU64,
     /// A word's index in the control region, shifted left, and its old value.
     entries: [AtomicU64; CAPACITY],
+}
+
+impl Journal {
+    /// The entries that a transaction can need while there are this many descriptors, and so at most as many claims.
+    pub(super) fn room_for(&self, descriptors: usize) -> &[AtomicU64] {
+        &self.entries[..PER_CLAIM * descriptors.min(MAX_CLAIMS) + PER_STEP]
+    }
 }
 
 /// The control region's lock. Dropping it without a commit undoes its changes.
@@ -83,6 +93,7 @@ impl Tx<'_> {
         let journal = &self.control.journal;
         let index = (&raw const *word as usize - &raw const *self.control as usize) / 4;
         let len = journal.len.load(Relaxed);
+        debug_assert!((len as usize) < journal.room_for(self.committed.load(Relaxed) as usize).len());
         // Release stores keep these three in order, for the keeper that may come after a kill.
         journal.entries[len as usize].store((index as u64) << 32 | u64::from(old), Release);
         journal.len.store(len + 1, Release);

@@ -6,18 +6,9 @@
 
 use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
-use std::sync::{Mutex, PoisonError, RwLock, RwLockWriteGuard};
+use std::sync::{PoisonError, RwLock, RwLockWriteGuard};
 
-/// The side of a fork that a handler runs on.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Side {
-    Parent,
-    Child,
-}
-
-/// What to do once a fork has happened.
-pub(crate) type AfterFork = Box<dyn FnOnce(Side)>;
-type BeforeFork = fn() -> Option<AfterFork>;
+use crate::os::{AfterFork, BeforeFork, Guarded, Side};
 
 static GATE: RwLock<()> = RwLock::new(());
 static DEPTH: AtomicU32 = AtomicU32::new(0);
@@ -26,19 +17,6 @@ static BEFORE_FORK: Guarded<Option<BeforeFork>> = Guarded::new(None);
 thread_local! {
     static INSIDE_GATE: Cell<bool> = const { Cell::new(false) };
     static FORKING: Cell<Option<(RwLockWriteGuard<'static, ()>, Option<AfterFork>)>> = const { Cell::new(None) };
-}
-
-/// A mutex that no other thread holds at the moment of a fork.
-pub(crate) struct Guarded<T>(Mutex<T>);
-
-impl<T> Guarded<T> {
-    pub const fn new(value: T) -> Self {
-        Self(Mutex::new(value))
-    }
-
-    pub fn with<R>(&self, work: impl FnOnce(&mut T) -> R) -> R {
-        without_fork(|| work(&mut self.0.lock().unwrap_or_else(PoisonError::into_inner)))
-    }
 }
 
 /// Runs `work` while no other thread forks.

@@ -14,7 +14,11 @@ use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketAddrUnix, SocketFlags, SocketType};
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, SendAncillaryBuffer, SendAncillaryMessage};
 
-use super::{Guarded, Handle, fork_depth};
+use super::{Handle, fork_depth};
+use crate::os::{Guarded, Received};
+
+/// Why a packet can arrive without its handle.
+pub(crate) const NO_HANDLE_CAUSE: &str = "too many open files; raise `ulimit -n`";
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
@@ -77,6 +81,7 @@ fn address(name: &str) -> io::Result<SocketAddrUnix> {
 pub(crate) struct Listener(Socket);
 
 impl Listener {
+    /// Fails with `AddrInUse` if the name is taken.
     pub fn bind(name: &str) -> io::Result<Self> {
         let socket = Socket::unconnected()?;
         net::bind(&socket, &address(name)?)?;
@@ -96,18 +101,12 @@ impl AsFd for Listener {
     }
 }
 
-/// What a link had to give.
-pub(crate) enum Received {
-    Packet { len: usize, handle: Option<Handle> },
-    Nothing,
-    Closed,
-}
-
 /// One end of a connection. No call on it blocks.
 pub(crate) struct Link(Socket);
 
 impl Link {
-    /// Fails with `ConnectionRefused` when nobody listens, and with `PermissionDenied` for another user.
+    /// Fails with `ConnectionRefused` when nobody listens, with `WouldBlock` when too many others
+    /// wait to be accepted, and with `PermissionDenied` for another user.
     pub fn connect(name: &str) -> io::Result<Self> {
         let socket = Socket::unconnected()?;
         net::connect(&socket, &address(name)?)?;
@@ -150,11 +149,7 @@ impl Link {
             return Err(io::Error::last_os_error());
         }
         let me = rustix::process::geteuid().as_raw();
-        if peer.uid != me {
-            let text = format!("the other end belongs to user {}, and this process to user {me}", peer.uid);
-            return Err(io::Error::new(io::ErrorKind::PermissionDenied, text));
-        }
-        Ok(self)
+        if peer.uid == me { Ok(self) } else { Err(crate::os::stranger(peer.uid, me)) }
     }
 
     pub fn send(&self, packet: &[u8], handle: Option<&Handle>) -> io::Result<()> {
@@ -194,6 +189,15 @@ impl AsFd for Link {
         self.0.as_fd()
     }
 }
+
+/// Something that can become ready.
+pub(crate) trait Pollable: AsFd {
+    fn source(&self) -> BorrowedFd<'_> {
+        self.as_fd()
+    }
+}
+
+impl<T: AsFd> Pollable for T {}
 
 /// Waits up to `limit` until any of `sources` can be read or is closed, and says which.
 pub(crate) fn wait_for_any(sources: &[BorrowedFd<'_>], limit: Duration) -> Vec<bool> {

@@ -11,6 +11,16 @@ use super::Handle;
 
 pub(crate) use rustix::param::page_size;
 
+/// Whether a segment counts against a limit of the system's from its creation until nobody maps it.
+pub(crate) const COMMITS_UP_FRONT: bool = false;
+/// What to tell the user when [`is_out_of_commit`].
+pub(crate) const OUT_OF_COMMIT: &str = "the system has no memory left, in RAM or in its paging file";
+
+/// Whether `error` says that the system will promise no more memory.
+pub(crate) fn is_out_of_commit(error: &io::Error) -> bool {
+    error.kind() == io::ErrorKind::OutOfMemory
+}
+
 /// Creates `len` bytes of zeroed memory that costs nothing until touched. Its size is sealed, so
 /// no process can truncate it under another's mapping.
 pub(crate) fn create_memory(len: usize) -> io::Result<Handle> {
@@ -55,6 +65,11 @@ impl Mapping {
 
     pub fn len(&self) -> usize {
         self.len
+    }
+
+    /// Makes `len` mapped bytes at `address` usable, as here they all are.
+    pub fn commit(_address: usize, _len: usize) -> io::Result<()> {
+        Ok(())
     }
 
     /// Frees whole pages, for every process. They read as zeros afterwards.

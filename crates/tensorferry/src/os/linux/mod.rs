@@ -7,24 +7,33 @@ mod memory;
 mod presence;
 mod process;
 
-pub(crate) use fork::{AfterFork, Guarded, Side, fork_depth, on_fork, without_fork};
+pub(crate) use fork::{fork_depth, on_fork, without_fork};
 pub(crate) use futex::{sleep_on, wake_all};
-pub(crate) use link::{Link, Listener, Received, wait_for_any};
-pub(crate) use memory::{Mapping, create_memory, memory_limit, page_size};
+pub(crate) use link::{Link, Listener, NO_HANDLE_CAUSE, Pollable, wait_for_any};
+pub(crate) use memory::{
+    COMMITS_UP_FRONT, Mapping, OUT_OF_COMMIT, create_memory, create_memory as reserve_memory, is_out_of_commit,
+    memory_limit, page_size,
+};
 pub(crate) use presence::Presence;
-pub use process::die_with;
 #[cfg(feature = "testing")]
 pub(crate) use process::halt;
 pub(crate) use process::{at_exit, become_daemon, cores, exit_watch, start_daemon};
+pub use process::{die_with, tether};
 
 /// An owned kernel object that can be passed to another process: a file descriptor.
 pub type Handle = std::os::fd::OwnedFd;
-pub(crate) use std::os::fd::{AsFd as Pollable, BorrowedFd as Borrowed};
 
 /// The CUDA driver's file name.
 pub(crate) const CUDA_DRIVER: &str = "libcuda.so.1";
 /// The `CUmemAllocationHandleType` of a [`Handle`].
 pub(crate) const CUDA_HANDLE_TYPE: u32 = 1;
+/// What the driver writes when it exports a [`Handle`].
+pub(crate) type CudaHandle = std::ffi::c_int;
+
+/// Only Windows has attributes for GPU memory that is to be exported.
+pub(crate) fn cuda_handle_attributes() -> std::io::Result<*mut std::ffi::c_void> {
+    Ok(std::ptr::null_mut())
+}
 
 /// The number by which foreign code knows `handle`.
 pub fn raw_handle(handle: &Handle) -> isize {
@@ -48,5 +57,5 @@ pub unsafe fn adopt_handle(raw: isize) -> std::io::Result<Handle> {
 /// `raw` must stay open during the call.
 pub unsafe fn duplicate_handle(raw: isize) -> std::io::Result<Handle> {
     // SAFETY: the caller keeps the descriptor open.
-    unsafe { Borrowed::borrow_raw(raw as i32) }.try_clone_to_owned()
+    unsafe { std::os::fd::BorrowedFd::borrow_raw(raw as i32) }.try_clone_to_owned()
 }

@@ -51,7 +51,7 @@ pub(crate) unsafe fn become_daemon() -> io::Result<Link> {
         // SAFETY: nothing owns it. The listing's own descriptor is closed already, which is harmless.
         unsafe { libc::close(fd) };
     }
-    let link = Link::from_handle(io::stdin().as_fd().try_clone_to_owned()?)?;
+    let link = Link::from_handle(io::stdin().source().try_clone_to_owned()?)?;
     let null = std::fs::File::options().read(true).write(true).open("/dev/null")?;
     rustix::stdio::dup2_stdin(&null)?;
     rustix::stdio::dup2_stderr(&null)?;
@@ -69,10 +69,15 @@ pub fn die_with(pid: u32) -> io::Result<()> {
     let pid = process::Pid::from_raw(pid as i32).ok_or(io::ErrorKind::InvalidInput)?;
     let watch = process::pidfd_open(pid, PidfdFlags::empty())?;
     std::thread::Builder::new().name("tensorferry".into()).spawn(move || {
-        while super::wait_for_any(&[watch.as_fd()], Duration::from_secs(3600)) == [false] {}
+        while super::wait_for_any(&[watch.source()], Duration::from_secs(3600)) == [false] {}
         // SAFETY: `_exit` has no preconditions.
         unsafe { libc::_exit(1) }
     })?;
+    Ok(())
+}
+
+/// On Windows, has the system end the process `pid` when this one ends. Here [`die_with`] is all there is.
+pub fn tether(_pid: u32) -> io::Result<()> {
     Ok(())
 }
 
