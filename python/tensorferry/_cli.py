@@ -1,6 +1,7 @@
 """The `tensorferry` command."""
 
 import argparse
+import json
 import sys
 
 
@@ -10,18 +11,44 @@ def _positive(text: str) -> int:
     return int(text)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="tensorferry", description="Moves tensors between processes and GPUs.")
-    commands = parser.add_subparsers(dest="command", required=True)
-    demo = commands.add_parser("demo", help="train a small model with PyTorch's DataLoader and with ours")
-    demo.add_argument("--epochs", type=_positive, default=30)
-    demo.add_argument("--workers", type=_positive, default=2)
-    arguments = parser.parse_args()
+def _index(text: str) -> int:
+    if not text.removeprefix("cuda:").isdecimal() or len(text) > 12:
+        raise argparse.ArgumentTypeError(f"{text!r} is not the index of a GPU")
+    return int(text.removeprefix("cuda:"))
+
+
+def _demo(arguments: argparse.Namespace) -> None:
     try:
         from . import _demo
     except ModuleNotFoundError as error:
         sys.exit(f"The demo needs {error.name}. Install it with: pip install 'tensorferry[demo]'")
+    _demo.run(arguments.epochs, arguments.workers)
+
+
+def _doctor(arguments: argparse.Namespace) -> None:
+    from . import _doctor
+
+    report = _doctor.examine(arguments.gpu)
+    print(json.dumps(report, indent=2) if arguments.json else _doctor.as_text(report))
+    sys.exit(not report["healthy"])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="tensorferry", description="Moves tensors between processes and GPUs.")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    demo = commands.add_parser("demo", help="train a small model with PyTorch's DataLoader and with ours")
+    demo.add_argument("--epochs", type=_positive, default=30)
+    demo.add_argument("--workers", type=_positive, default=2)
+    demo.set_defaults(run=_demo)
+
+    doctor = commands.add_parser("doctor", help="describe this machine, and test it with two processes")
+    doctor.add_argument("--gpu", type=_index, nargs="*", action="extend", help="the GPUs to test (default: the first)")
+    doctor.add_argument("--json", action="store_true")
+    doctor.set_defaults(run=_doctor)
+
+    arguments = parser.parse_args()
     try:
-        _demo.run(arguments.epochs, arguments.workers)
+        arguments.run(arguments)
     except KeyboardInterrupt:
         sys.exit(130)

@@ -81,8 +81,11 @@ def mem_pool() -> "torch.cuda.MemPool":
     """A pool whose tensors are born in shared memory, so that sharing them needs no copy.
 
     Allocate under `torch.cuda.use_mem_pool(pool)`. Queues send such tensors by reference, and their
-    memory is not reused until every process has dropped them.
+    memory is not reused until every process has dropped them. Raises `CudaError` if the current
+    GPU's memory cannot be shared.
     """
+    _native.require_sharing(current_device())
+
     import torch
 
     return torch.cuda.MemPool(_allocator())

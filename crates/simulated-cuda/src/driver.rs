@@ -118,6 +118,26 @@ driver_functions! { driver;
         count.set(driver.gpus.len() as i32);
     }
 
+    fn cuDriverGetVersion(version: Out<i32>) {
+        version.set(13000);
+    }
+
+    fn cuDeviceGetName(name: Out<[u8; 14]>, _room: i32, device: i32) {
+        driver.gpu(device)?;
+        name.set(*b"Simulated GPU\0");
+    }
+
+    fn cuDeviceTotalMem_v2(bytes: Out<usize>, device: i32) {
+        driver.gpu(device)?;
+        bytes.set(driver.capacity);
+    }
+
+    // Only the flags for virtual memory management, and for this system's handles, are ever set.
+    fn cuDeviceGetAttribute(value: Out<i32>, attribute: u32, device: i32) {
+        driver.gpu(device)?;
+        value.set(([102, 102 + crate::os::HANDLE_TYPE].contains(&attribute) && !crate::profile::has(crate::profile::NO_VMM)).into());
+    }
+
     fn cuDeviceGet(device: Out<i32>, index: i32) {
         device.set(driver.gpu(index)?.index as i32);
     }

@@ -11,6 +11,7 @@
 //! | `SIMULATED_BYTES` | The memory of each GPU (1 GiB), counting what this process has mapped. |
 //! | `SIMULATED_FAIL` | `function:status`, read at each call. |
 //! | `SIMULATED_LOG` | A file that gets a line `pid init` or `pid context GPU` for each. |
+//! | `SIMULATED_PROFILE` | Any of the faults in [`profile`], with commas between. |
 
 #![allow(non_snake_case, clippy::missing_safety_doc)]
 
@@ -35,6 +36,7 @@ mod memory;
 #[cfg_attr(unix, path = "os/linux.rs")]
 #[cfg_attr(windows, path = "os/windows.rs")]
 mod os;
+mod profile;
 mod streams;
 
 type Status = i32;
@@ -50,6 +52,7 @@ const INVALID_HANDLE: Status = 400;
 const NOT_READY: Status = 600;
 const ILLEGAL_ADDRESS: Status = 700;
 const ALREADY_REGISTERED: Status = 712;
+const NOT_SUPPORTED: Status = 801;
 const CAPTURE_UNSUPPORTED: Status = 900;
 const CAPTURE_INVALIDATED: Status = 901;
 

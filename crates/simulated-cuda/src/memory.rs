@@ -4,7 +4,10 @@ use std::collections::BTreeMap;
 
 use crate::driver::{Driver, Gpu};
 use crate::os::{self, Section};
-use crate::{ALREADY_REGISTERED, ILLEGAL_ADDRESS, INVALID_DEVICE, INVALID_VALUE, OUT_OF_MEMORY, Out, Outcome};
+use crate::profile::{self, has};
+use crate::{
+    ALREADY_REGISTERED, ILLEGAL_ADDRESS, INVALID_DEVICE, INVALID_VALUE, NOT_SUPPORTED, OUT_OF_MEMORY, Out, Outcome,
+};
 
 const GRANULARITY: usize = 2 << 20;
 
@@ -26,6 +29,8 @@ struct Region {
     gpu: Option<usize>,
     /// One bit for each GPU that may use it.
     access: u64,
+    /// Whether it has been through a legacy export.
+    is_exported: bool,
 }
 
 #[derive(Default)]
@@ -40,8 +45,8 @@ impl Memory {
             .filter(|(offset, region)| *offset < region.len)
     }
 
-    fn used(&self, gpu: usize) -> usize {
-        self.0.values().filter(|region| region.gpu == Some(gpu)).map(|region| region.len).sum()
+    fn used(&self, gpu: Option<usize>) -> usize {
+        self.0.values().filter(|region| region.gpu == gpu).map(|region| region.len).sum()
     }
 
     pub fn is_known(&self, address: usize) -> bool {
@@ -61,7 +66,7 @@ impl Memory {
 
 impl Allocation {
     fn new(driver: &Driver, gpu: &Gpu, len: usize) -> Outcome<Self> {
-        if driver.memory.lock().unwrap().used(gpu.index) + len > driver.capacity {
+        if driver.memory.lock().unwrap().used(Some(gpu.index)) + len > driver.capacity {
             return Err(OUT_OF_MEMORY);
         }
         let section = Section::new(LABEL + len).ok_or(OUT_OF_MEMORY)?;
@@ -82,6 +87,7 @@ impl Allocation {
             bytes: self.section.map(LABEL + self.len).expect("address space") + LABEL,
             gpu: Some(self.gpu),
             access,
+            is_exported: false,
         };
         driver.memory.lock().unwrap().0.insert(address, region);
     }
@@ -89,7 +95,7 @@ impl Allocation {
 
 driver_functions! { driver;
     fn cuMemGetInfo_v2(free: Out<usize>, total: Out<usize>) {
-        free.set(driver.capacity.saturating_sub(driver.memory.lock().unwrap().used(driver.current()?.index)));
+        free.set(driver.capacity.saturating_sub(driver.memory.lock().unwrap().used(Some(driver.current()?.index))));
         total.set(driver.capacity);
     }
 
@@ -99,11 +105,38 @@ driver_functions! { driver;
         address.set(start);
     }
 
+    fn cuMemFree_v2(address: usize) {
+        driver.current()?.synchronise();
+        let region = driver.memory.lock().unwrap().0.remove(&address).ok_or(INVALID_VALUE)?;
+        os::unmap(region.bytes - LABEL, LABEL + region.len);
+        os::unreserve(address, region.len);
+    }
+
+    // Nothing here opens the handle: the export is there for what it does to the memory.
+    fn cuIpcGetMemHandle(_handle: usize, address: usize) {
+        driver.current()?;
+        let mut memory = driver.memory.lock().unwrap();
+        let start = address - memory.region(address).ok_or(INVALID_VALUE)?.0;
+        let region = memory.0.get_mut(&start).filter(|region| region.gpu.is_some()).ok_or(INVALID_VALUE)?;
+        if !std::mem::replace(&mut region.is_exported, true) && has(profile::ZEROING_EXPORT) {
+            // SAFETY: the region's bytes are mapped.
+            unsafe { (region.bytes as *mut u8).write_bytes(0, region.len) };
+        }
+    }
+
+    // Not the driver's: the bytes that this process has pinned.
+    fn simulatedPinnedBytes(bytes: Out<usize>) {
+        bytes.set(driver.memory.lock().unwrap().used(None));
+    }
+
     fn cuMemGetAllocationGranularity(bytes: Out<usize>, _properties: usize, _option: i32) {
         bytes.set(GRANULARITY);
     }
 
     fn cuMemCreate(handle: Out<usize>, len: usize, properties: Out<i32>, _flags: u64) {
+        if has(profile::NO_VMM) {
+            return Err(NOT_SUPPORTED);
+        }
         // Windows needs attributes for the handle, and other systems refuse them.
         let has_attributes = Out(properties.0.cast::<usize>()).nth(2) != 0;
         if has_attributes != (os::HANDLE_TYPE == 2) || len == 0 || !len.is_multiple_of(GRANULARITY) {
@@ -124,10 +157,18 @@ driver_functions! { driver;
     fn cuMemImportFromShareableHandle(handle: Out<usize>, exported: isize, kind: u32) {
         let section = Section::import(exported).filter(|_| kind == os::HANDLE_TYPE).ok_or(INVALID_VALUE)?;
         let page = section.map(LABEL).ok_or(INVALID_VALUE)?;
-        let [len, physical, _maker] = Out(page as *mut Label).get();
+        let [len, physical, maker] = Out(page as *mut Label).get();
         os::unmap(page, LABEL);
         let gpu = driver.gpus.iter().position(|gpu| gpu.physical == physical).ok_or(INVALID_DEVICE)?;
-        handle.set(Box::into_raw(Box::new(Allocation { section, len, gpu })) as usize);
+        let suffers = |fault| maker != std::process::id() as usize && has(fault);
+        while suffers(profile::IMPORT_HANGS) {
+            std::thread::park();
+        }
+        if suffers(profile::IMPORT_FAILS) {
+            return Err(INVALID_VALUE);
+        }
+        let allocation = if suffers(profile::IMPORT_ZEROS) { Allocation::new(driver, &driver.gpus[gpu], len)? } else { Allocation { section, len, gpu } };
+        handle.set(Box::into_raw(Box::new(allocation)) as usize);
     }
 
     fn cuMemAddressReserve(address: Out<usize>, len: usize, _alignment: usize, _hint: usize, _flags: u64) {
@@ -162,7 +203,10 @@ driver_functions! { driver;
         if memory.is_known(address) {
             return Err(ALREADY_REGISTERED);
         }
-        memory.0.insert(address, Region { len, bytes: address, gpu: None, access: u64::MAX });
+        if has(profile::LIMITED_PINNING) && memory.used(None) + len > profile::PIN_LIMIT {
+            return Err(OUT_OF_MEMORY);
+        }
+        memory.0.insert(address, Region { len, bytes: address, gpu: None, access: u64::MAX, is_exported: false });
         // The real driver may do the same.
         os::hide_from_forks(address, len);
     }
@@ -175,7 +219,7 @@ driver_functions! { driver;
     fn cuMemHostGetDevicePointer_v2(on_gpu: Out<usize>, address: usize, _flags: u32) {
         driver.current()?;
         driver.memory.lock().unwrap().region(address).filter(|(_, region)| region.gpu.is_none()).ok_or(INVALID_VALUE)?;
-        on_gpu.set(address);
+        on_gpu.set(address + profile::shift());
     }
 
     fn cuPointerGetAttribute(value: Out<i32>, attribute: i32, address: usize) {

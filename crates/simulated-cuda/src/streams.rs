@@ -208,7 +208,7 @@ driver_functions! { driver;
 
     fn cuStreamWriteValue32_v2(stream: usize, address: usize, value: u32, _flags: u32) {
         let stream = driver.stream(stream)?;
-        let gpu = stream.gpu;
+        let (gpu, address) = (stream.gpu, address.wrapping_sub(crate::profile::shift()));
         driver.memory.lock().unwrap().resolve(gpu, address, 4).map_err(|_| INVALID_VALUE)?;
         stream.push(move || driver.copy(gpu, address, &raw const value as usize, 4, true));
     }

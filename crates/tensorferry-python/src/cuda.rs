@@ -3,7 +3,8 @@
 use std::ffi::{c_int, c_void};
 
 use pyo3::prelude::*;
-use tensorferry::{Wait, cuda, pool};
+use tensorferry::cuda::{self, Transport};
+use tensorferry::{Group, Wait, pool};
 
 use crate::runtime::blocking;
 
@@ -25,6 +26,49 @@ pub fn active_contexts() -> Vec<u32> {
 #[pyfunction]
 pub fn bound_device() -> Option<u32> {
     cuda::bound_device()
+}
+
+#[pyfunction]
+pub fn distrusts_cuda_ipc() -> bool {
+    cuda::distrusts_ipc()
+}
+
+#[pyfunction]
+pub fn why_staged(py: Python<'_>, gpu: u32) -> PyResult<Option<String>> {
+    blocking(py, |wait| Group::home(wait)?.why_staged(gpu, wait))
+}
+
+#[pyfunction]
+pub fn require_sharing(py: Python<'_>, gpu: u32) -> PyResult<()> {
+    blocking(py, |wait| Group::home(wait)?.require_sharing(gpu, wait))
+}
+
+#[pyfunction]
+pub fn driver_version(py: Python<'_>) -> PyResult<u32> {
+    blocking(py, |_| cuda::driver_version())
+}
+
+#[derive(IntoPyObject)]
+pub struct Description {
+    name: String,
+    uuid: String,
+    bytes: usize,
+    driver_claims_sharing: bool,
+    transport: &'static str,
+    reason: String,
+}
+
+/// With `test`, the transport is what it is once a tensor has been shared.
+#[pyfunction]
+pub fn describe_gpu(py: Python<'_>, gpu: u32, test: bool) -> PyResult<Description> {
+    let cuda::Description { name, uuid, bytes, claims_sharing, transport, .. } =
+        blocking(py, |wait| cuda::describe(gpu, test.then_some(wait)))?;
+    let (transport, reason) = match transport {
+        Transport::Shared(why) => ("shared", why.into()),
+        Transport::Staged(why) => ("staged", why),
+        Transport::Untested => ("staged", "it is the default on Windows and WSL2".into()),
+    };
+    Ok(Description { name, uuid, bytes, driver_claims_sharing: claims_sharing, transport, reason })
 }
 
 #[pyfunction]

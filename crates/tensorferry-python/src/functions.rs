@@ -79,6 +79,11 @@ pub fn die_with(pid: u32) -> PyResult<()> {
 }
 
 #[pyfunction]
+pub fn limits() -> Vec<(&'static str, u64)> {
+    tensorferry::limits()
+}
+
+#[pyfunction]
 pub fn tether(pid: u32) -> PyResult<()> {
     Ok(tensorferry::tether(pid)?)
 }

@@ -22,14 +22,15 @@ mod _native {
     use super::collate::Collator;
     #[pymodule_export]
     use super::cuda::{
-        active_contexts, bound_device, capture_ended, capture_started, device_count, finish_sends, is_initialised,
+        active_contexts, bound_device, capture_ended, capture_started, describe_gpu, device_count, distrusts_cuda_ipc,
+        driver_version, finish_sends, is_initialised, require_sharing, why_staged,
     };
     #[cfg(feature = "testing")]
     #[pymodule_export]
     use super::functions::{audit, decode_body, halt_at};
     #[pymodule_export]
     use super::functions::{
-        die_with, dtype_names, empty, from_bytes, run_keeper, set_keeper_command, stats, tether, trim,
+        die_with, dtype_names, empty, from_bytes, limits, run_keeper, set_keeper_command, stats, tether, trim,
     };
     #[pymodule_export]
     use super::libraries::{wrap_array, wrap_buffer, wrap_capsule, wrap_pointer};

@@ -13,17 +13,18 @@ mod channel;
 pub mod cuda;
 mod error;
 mod group;
+pub mod keeper;
 mod os;
 mod shared;
 mod tensor;
 #[doc(hidden)]
 pub mod testing;
+mod trial;
 mod wait;
 
 pub use arena::{Bearer, Group, Stats, finish_sends, pool, stats, trim};
 pub use channel::{Body, Item, Message, Queue, Sending, Ticket};
 pub use error::{Error, Receipt, Result};
-pub use group::keeper;
-pub use os::{Handle, adopt_handle, die_with, duplicate_handle, raw_handle, tether};
+pub use os::{Handle, adopt_handle, die_with, duplicate_handle, limits, raw_handle, tether};
 pub use tensor::{DType, Device, Element, Layout, Tensor};
 pub use wait::{Runtime, Wait};

@@ -23,6 +23,12 @@ pub(crate) fn exceeds_commit_limit(bytes: impl FnOnce() -> usize) -> bool {
         && std::env::var("TENSORFERRY_TEST_COMMIT_LIMIT").is_ok_and(|limit| bytes() > limit.parse().expect("a number"))
 }
 
+/// `TENSORFERRY_TEST_TRIAL_SECONDS`, so that a test of a hanging driver need not wait for the real limit.
+pub(crate) fn trial_limit() -> Option<std::time::Duration> {
+    let seconds = std::env::var("TENSORFERRY_TEST_TRIAL_SECONDS").ok().filter(|_| cfg!(feature = "testing"))?;
+    Some(std::time::Duration::from_secs(seconds.parse().expect("a number")))
+}
+
 /// A step after which a test may kill or stop this process.
 #[inline(always)]
 pub(crate) fn kill_point(_step: &'static str) {

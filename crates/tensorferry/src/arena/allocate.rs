@@ -1,7 +1,5 @@
 //! Allocating blocks, and growing the arena when none fits.
 
-use std::time::Duration;
-
 use super::{Group, Hold, Ledger, Span, flight, janitor, loans, parking};
 use crate::cuda::{self, Gpu};
 use crate::error::{During, size};
@@ -12,8 +10,6 @@ use crate::{Error, Result, Wait};
 
 /// Sizes are 32-bit counts of units, and a segment is rounded up from its block.
 const MAX_BLOCK: usize = 1 << 39;
-/// How long an allocation that is about to fail polls for this process's parked blocks.
-const PARKED_PATIENCE: Duration = Duration::from_secs(1);
 
 /// A new block.
 pub(crate) struct Allocation {
@@ -44,14 +40,7 @@ impl Group {
     }
 
     pub(crate) fn allocate(&self, space: Space, len: usize, wait: &Wait<'_>) -> Result<Allocation> {
-        if len > MAX_BLOCK {
-            return Err(Error::OutOfMemory(format!(
-                "cannot allocate {}: one block can be at most {}",
-                size(len as u64),
-                size(MAX_BLOCK as u64)
-            )));
-        }
-        let units = len.div_ceil(UNIT).max(1) as u32;
+        let units = units_for(len)?;
         let mut reclaimed = false;
         let (hold, warm) = loop {
             let outcome = match self.cut(units, wait, |tx| tx.find_extent(space, units))? {
@@ -61,7 +50,7 @@ impl Group {
             match outcome {
                 Ok(block) => break block,
                 Err(exhausted @ Exhausted::Table(_)) if reclaimed => return Err(table_full(exhausted)),
-                Err(exhausted) if reclaimed => return Err(self.out_of_memory(space, len, exhausted, wait)),
+                Err(exhausted) if reclaimed => return Err(self.out_of_memory(Ok(space), len, exhausted, wait)),
                 Err(exhausted) => self.reclaim(space, exhausted, wait)?,
             }
             reclaimed = true;
@@ -98,17 +87,14 @@ impl Group {
     fn grow(&self, space: Space, units: u32, tight: bool, wait: &Wait<'_>) -> Result<Outcome> {
         let gpu = self.gpu_of(space, wait)?;
         let capacity = self.member.begin(wait)?.heap(space).capacity.get() as usize;
-        // Segments grow with the arena, which keeps them few. They start small where they cost memory while unused.
+        // Segments start small where they cost memory while unused.
         let least = |sparse: usize| if os::COMMITS_UP_FRONT { sparse / 16 } else { sparse };
-        let target = match space {
-            _ if tight => 0,
-            Space::HOST => (capacity / 4).max(least(32 << 20)),
-            Space::QUEUE => capacity.max(least(4 << 20)),
-            Space::FENCE => capacity.max(256 << 10),
-            _ => (capacity / 8).max(16 << 20),
+        let len = match space {
+            Space::HOST => segment(units, (capacity / 4).max(least(32 << 20)), tight),
+            Space::QUEUE => segment(units, capacity.max(least(4 << 20)), tight),
+            Space::FENCE => segment(units, capacity.max(256 << 10), tight),
+            _ => gpu_segment(units, capacity, tight),
         };
-        let block = units as usize * UNIT;
-        let len = block * (target.min(MAX_BLOCK) / block).max(1);
         let (handle, len) = wait.detached(|| match gpu {
             Some(gpu) => {
                 let len = len.next_multiple_of(gpu.granularity()?);
@@ -140,7 +126,7 @@ impl Group {
         if space.is_gpu() {
             flight::land_all(wait)?;
         }
-        parking::drain_for(PARKED_PATIENCE, wait);
+        parking::drain_for(parking::PATIENCE, wait);
         self.do_chores(wait);
         loans::review(true);
         let retirements = self.control().retirements.get();
@@ -159,6 +145,24 @@ impl Hold {
     pub fn attachment(&self, wait: &Wait<'_>) -> Result<Handle> {
         self.group.handle_of(self.group.control().segment_of(self.id).key.get(), wait)
     }
+}
+
+pub(super) fn units_for(len: usize) -> Result<u32> {
+    if len > MAX_BLOCK {
+        let (len, most) = (size(len as u64), size(MAX_BLOCK as u64));
+        return Err(Error::OutOfMemory(format!("cannot allocate {len}: one block can be at most {most}")));
+    }
+    Ok(len.div_ceil(UNIT).max(1) as u32)
+}
+
+/// The bytes in a new segment for blocks of `units`: near `target`, which grows with the arena to keep segments few.
+fn segment(units: u32, target: usize, tight: bool) -> usize {
+    let block = units as usize * UNIT;
+    if tight { block } else { block * (target.min(MAX_BLOCK) / block).max(1) }
+}
+
+pub(super) fn gpu_segment(units: u32, capacity: usize, tight: bool) -> usize {
+    segment(units, (capacity / 8).max(16 << 20), tight)
 }
 
 pub(crate) fn table_full(exhausted: Exhausted) -> Error {

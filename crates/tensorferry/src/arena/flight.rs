@@ -1,7 +1,7 @@
 //! The send fence.
 //!
 //! A send queues its copies on the caller's stream, has that stream set a word of shared memory,
-//! and returns. Until the word is set the send is in flight, and keeps its sources and its blocks.
+//! and returns. A staged send has a thread set it instead. Until the word is set the send is in flight, and keeps its sources and its blocks.
 //! Later calls land finished sends. So does the janitor, which also notices when a fault means
 //! that they never will finish.
 
@@ -39,10 +39,24 @@ pub(super) static EXITING: AtomicBool = AtomicBool::new(false);
 
 impl SendFence {
     pub fn new(group: &Group, gpu: &'static Gpu, stream: Stream, wait: &Wait<'_>) -> Result<Self> {
-        let (hold, span) = group.allocate(Space::FENCE, size_of::<Fence>(), wait)?.into_parts();
-        hold.pin(gpu, wait)?;
+        let fence = Self::with_manifest(group, gpu, stream, &[], wait)?;
+        fence.hold.pin(gpu, wait)?;
+        Ok(fence)
+    }
+
+    /// With a manifest, which follows it in its block, the fence is a staged send's.
+    pub fn with_manifest(
+        group: &Group,
+        gpu: &'static Gpu,
+        stream: Stream,
+        manifest: &[u8],
+        wait: &Wait<'_>,
+    ) -> Result<Self> {
+        let (hold, span) = group.allocate(Space::FENCE, size_of::<Fence>() + manifest.len(), wait)?.into_parts();
+        // SAFETY: the block has room for both, and nobody else knows of it.
+        unsafe { ((span.address + size_of::<Fence>()) as *mut u8).copy_from(manifest.as_ptr(), manifest.len()) };
         let fence = Self { hold: Arc::new(hold), address: span.address, sender: group.member.seat()?, gpu, stream };
-        fence.shared().arm(fence.sender);
+        fence.shared().arm(fence.sender, !manifest.is_empty());
         Ok(fence)
     }
 
@@ -69,11 +83,30 @@ impl SendFence {
         if signalled.is_err() || EXITING.load(Relaxed) {
             return signalled.and(bound.synchronise(self.stream));
         }
+        self.take_off(cargo);
+        Ok(())
+    }
+
+    /// Keeps `cargo` until a thread of this process has called [`Self::conclude`].
+    pub fn keep(&self, cargo: Box<dyn Send>, wait: &Wait<'_>) -> Result<()> {
+        if without(Mechanism::SendFence) {
+            self.shared().set(FenceState::Passed);
+            std::mem::forget(cargo);
+            return Ok(());
+        }
+        self.take_off(cargo);
+        if EXITING.load(Relaxed) { land_all(&wait.unlimited()) } else { Ok(()) }
+    }
+
+    fn take_off(&self, cargo: Box<dyn Send>) {
         FLIGHTS.with(|flights| {
             flights.push_back(Flight { fence: self.clone(), _cargo: cargo });
             ANY.store(true, Relaxed);
         });
-        Ok(())
+    }
+
+    pub fn conclude(&self, has_arrived: bool) {
+        self.shared().set(if has_arrived { FenceState::Passed } else { FenceState::Lost });
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Block, Group, Ledger, flight, janitor, loans, parking};
+use super::{Block, Group, Ledger, flight, janitor, loans, parking, private};
 use crate::group::Enrolment;
 use crate::os::{AfterFork, Side};
 use crate::shared::{Control, Id, Kind, MemberId, Space};
@@ -36,6 +36,7 @@ pub(super) fn prepare() -> Option<AfterFork> {
             janitor::clear();
             flight::clear();
             loans::clear();
+            private::clear();
             parking::clear();
         }
     }))

@@ -5,7 +5,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use super::{Group, flight, loans};
+use super::{Group, flight, loans, private};
 use crate::error::During;
 use crate::os::{self, Guarded};
 use crate::{Result, Wait};
@@ -46,6 +46,7 @@ fn work() {
     let round = || {
         flight::inspect();
         loans::review(true);
+        private::sweep(false);
         Group::all().iter().for_each(|group| group.unmap_retired(&Wait::forever()));
     };
     while RETIRED.with(|retired| (!*retired).then(round).is_some()) {

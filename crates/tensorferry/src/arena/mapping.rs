@@ -5,8 +5,8 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize};
 
 use rustc_hash::FxHashMap;
 
-use super::{Group, Hold, Stall, janitor, parking};
-use crate::cuda::{self, DeviceMapping, Gpu, Pinning};
+use super::{Group, Hold, Stall, janitor, parking, sharing};
+use crate::cuda::{self, DeviceMapping, Gpu, Pinning, Transport};
 use crate::error::During;
 use crate::os::{self, Guarded};
 use crate::shared::{Id, MAX_SEGMENTS, Space, UNIT};
@@ -30,6 +30,8 @@ struct Entry {
     /// One bit for each GPU that has been given access.
     open_to: AtomicU64,
     pinned: AtomicBool,
+    /// Whether the driver has refused to pin it.
+    unpinnable: AtomicBool,
 }
 
 pub(super) struct Mappings {
@@ -83,6 +85,11 @@ impl Group {
         let segment = &self.control().segments[index as usize];
         let (key, len) = (segment.key.get(), segment.bytes());
         let gpu = self.gpu_of(segment.space(), wait)?;
+        if let Some((gpu, Transport::Staged(why))) =
+            gpu.map(|gpu| gpu.transport().map(|transport| (gpu, transport))).transpose()?
+        {
+            return Err(sharing::cannot_share(gpu.index, why));
+        }
         let handle = self.handle_of(key, wait)?;
         if gpu.is_some() {
             janitor::admit(self)?;
@@ -105,6 +112,7 @@ impl Group {
             entry.gpu.store(gpu.map_or(0, |gpu| gpu.index + 1), Relaxed);
             entry.open_to.store(0, Relaxed);
             entry.pinned.store(false, Relaxed);
+            entry.unpinnable.store(false, Relaxed);
             entry.key.store(key, Release);
             owners.insert(key, (index, mapped));
             Ok(())
@@ -129,7 +137,7 @@ impl Group {
             let unmap = || {
                 for mapped in self.mappings.owners.with(|owners| self.take_retired(owners)) {
                     if let Mapped::Host(Some(_), _) = mapped {
-                        parking::unpin_when_idle(Box::new(mapped));
+                        parking::free_when_idle(Box::new(mapped));
                     }
                 }
             };
@@ -212,6 +220,19 @@ impl Hold {
     /// Whether this process has pinned the block's segment.
     pub fn is_pinned(&self) -> bool {
         self.entry().pinned.load(Acquire)
+    }
+
+    /// As [`Self::pin`], where that is only for speed: it does nothing past our budget, or once the driver has refused.
+    pub fn pin_if_possible(&self, gpu: &'static Gpu, wait: &Wait<'_>) -> Result<()> {
+        let entry = self.entry();
+        if entry.unpinnable.load(Relaxed) || !Pinning::can_afford(entry.len.load(Relaxed)) {
+            return Ok(());
+        }
+        match self.pin(gpu, wait) {
+            Err(Error::Cuda { .. }) => entry.unpinnable.store(true, Relaxed),
+            pinned => pinned?,
+        }
+        Ok(())
     }
 
     /// Pins the whole segment of this mapped host block, once, with the context of `gpu`.

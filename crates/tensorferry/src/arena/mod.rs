@@ -12,6 +12,8 @@ mod loans;
 mod mapping;
 mod parking;
 pub mod pool;
+mod private;
+mod sharing;
 mod stats;
 mod ticket;
 
@@ -23,6 +25,7 @@ pub use group::Group;
 pub(crate) use group::Stall;
 pub(crate) use hold::{Hold, Ledger};
 pub(crate) use mapping::Span;
+pub(crate) use private::{Exposed, PrivateBlock};
 pub use stats::{Stats, stats, trim};
 pub use ticket::Bearer;
 pub(crate) use ticket::{Escort, Stub};

@@ -10,23 +10,24 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::{Duration, Instant};
 
-use super::Hold;
 use crate::cuda::{self, Gpu};
 use crate::os::Guarded;
 use crate::testing::{Mechanism, without};
 use crate::{Wait, wait};
 
+/// How long an allocation that is about to fail polls for parked blocks.
+pub(super) const PATIENCE: Duration = Duration::from_secs(1);
 /// A mark costs as much as a small message, so small batches get one this often at most.
 const MARK_PERIOD: Duration = Duration::from_millis(1);
 /// This many bytes are marked at once, even on a driver that can only do so by synchronising.
 const LARGE_BATCH: usize = 64 << 20;
 /// How long an idle GPU takes to pass a mark, and how often calls check whether it is idle.
 const IDLE_MARK: Duration = Duration::from_micros(300);
-const UNPIN_PERIOD: Duration = Duration::from_millis(100);
+const IDLE_CHECK: Duration = Duration::from_millis(100);
 
 #[derive(Default)]
 struct Batch {
-    holds: Vec<Hold>,
+    holds: Vec<Box<dyn Send>>,
     bytes: usize,
 }
 
@@ -41,13 +42,13 @@ struct Parking {
 
 const EMPTY: Batch = Batch { holds: Vec::new(), bytes: 0 };
 static PARKING: Guarded<Parking> = Guarded::new(Parking::new());
-type Unpinning = (Vec<Box<dyn Send>>, Option<Instant>);
-/// The retired mappings that are still pinned, and when the GPUs were last found busy.
-static UNPINNING: Guarded<Unpinning> = Guarded::new((Vec::new(), None));
-static ANY_TO_UNPIN: AtomicBool = AtomicBool::new(false);
+type Retired = (Vec<Box<dyn Send>>, Option<Instant>);
+/// What is to be freed once the GPUs are idle, and when the GPUs were last found busy.
+static RETIRED: Guarded<Retired> = Guarded::new((Vec::new(), None));
+static ANY_RETIRED: AtomicBool = AtomicBool::new(false);
 static BYTES: AtomicUsize = AtomicUsize::new(0);
 
-pub(super) fn park(hold: Hold, bytes: usize) {
+pub(super) fn park(hold: Box<dyn Send>, bytes: usize) {
     if Gpu::in_use() && !without(Mechanism::ReleaseFence) {
         PARKING.with(|parking| {
             parking.fresh.holds.push(hold);
@@ -57,22 +58,22 @@ pub(super) fn park(hold: Hold, bytes: usize) {
     }
 }
 
-/// Takes a pinned mapping that nothing uses. Unpinning waits for all queued GPU work, and stalls
+/// Takes a pinned mapping or private GPU memory that nothing uses. Freeing either waits for all queued GPU work, and stalls
 /// every other thread's, so it is left until there is none.
-pub(super) fn unpin_when_idle(mapping: Box<dyn Send>) {
-    UNPINNING.with(|(mappings, _)| {
+pub(super) fn free_when_idle(mapping: Box<dyn Send>) {
+    RETIRED.with(|(mappings, _)| {
         mappings.push(mapping);
-        ANY_TO_UNPIN.store(true, Relaxed);
+        ANY_RETIRED.store(true, Relaxed);
     });
 }
 
-/// Unpins those mappings if the GPUs turn out to be idle within `patience`.
-fn unpin(patience: Duration, urgent: bool) {
-    let due = UNPINNING.with(|(mappings, tried)| {
-        let is_due = urgent || tried.is_none_or(|then| then.elapsed() > UNPIN_PERIOD);
+/// Frees those if the GPUs turn out to be idle within `patience`.
+fn free_if_idle(patience: Duration, urgent: bool) {
+    let due = RETIRED.with(|(mappings, tried)| {
+        let is_due = urgent || tried.is_none_or(|then| then.elapsed() > IDLE_CHECK);
         is_due.then(|| {
             *tried = Some(Instant::now());
-            ANY_TO_UNPIN.store(false, Relaxed);
+            ANY_RETIRED.store(false, Relaxed);
             std::mem::take(mappings)
         })
     });
@@ -85,7 +86,7 @@ fn unpin(patience: Duration, urgent: bool) {
                 mappings.clear();
             }
         });
-        mappings.into_iter().for_each(unpin_when_idle);
+        mappings.into_iter().for_each(free_when_idle);
     }
 }
 
@@ -99,8 +100,8 @@ pub(super) fn drain(wait: &Wait<'_>) {
     if bytes() != 0 {
         wait.detached(|| advance(false));
     }
-    if ANY_TO_UNPIN.load(Relaxed) {
-        wait.detached(|| unpin(IDLE_MARK, false));
+    if ANY_RETIRED.load(Relaxed) {
+        wait.detached(|| free_if_idle(IDLE_MARK, false));
     }
 }
 
@@ -109,8 +110,8 @@ pub(super) fn drain_for(limit: Duration, wait: &Wait<'_>) {
     if bytes() != 0 {
         wait.detached(|| wait::poll(limit, || !advance(true) || bytes() == 0));
     }
-    if ANY_TO_UNPIN.load(Relaxed) {
-        wait.detached(|| unpin(limit.min(UNPIN_PERIOD / 10), true));
+    if ANY_RETIRED.load(Relaxed) {
+        wait.detached(|| free_if_idle(limit.min(IDLE_CHECK / 10), true));
     }
 }
 
@@ -156,6 +157,6 @@ impl Parking {
 pub(super) fn clear() {
     drop(PARKING.with(|parking| std::mem::replace(parking, Parking::new())));
     BYTES.store(0, Relaxed);
-    UNPINNING.with(|(mappings, _)| mappings.clear());
-    ANY_TO_UNPIN.store(false, Relaxed);
+    RETIRED.with(|(mappings, _)| mappings.clear());
+    ANY_RETIRED.store(false, Relaxed);
 }

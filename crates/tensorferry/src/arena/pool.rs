@@ -23,6 +23,7 @@ static EVER_USED: AtomicBool = AtomicBool::new(false);
 /// Allocates `len` bytes on GPU `index`, and returns their address.
 pub fn allocate(index: u32, len: usize, wait: &Wait<'_>) -> Result<usize> {
     let group = Group::home(wait)?;
+    group.require_sharing(index, wait)?;
     let (hold, span) = group.allocate_on(Some(Gpu::by_index(index)?), len, wait)?.into_parts();
     EVER_USED.store(true, Relaxed);
     BLOCKS.with(|blocks| blocks.insert(span.address, (hold, span.len)));
@@ -32,7 +33,7 @@ pub fn allocate(index: u32, len: usize, wait: &Wait<'_>) -> Result<usize> {
 /// Gives back what [`allocate`] returned. It is reused once queued work and other processes are done with it.
 pub fn free(address: usize) {
     if let Some((hold, len)) = BLOCKS.with(|blocks| blocks.remove(&address)) {
-        parking::park(hold, len);
+        parking::park(Box::new(hold), len);
     }
 }
 

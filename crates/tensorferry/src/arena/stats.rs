@@ -3,7 +3,8 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use super::{Group, loans, parking};
+use super::{Group, loans, parking, private};
+use crate::cuda::Gpu;
 use crate::error::{COMMIT_REMEDY, size};
 use crate::shared::{Control, Exhausted, Id, Kind, Space};
 use crate::{Error, Result, Wait, os};
@@ -24,7 +25,7 @@ pub struct Stats {
     pub host_bytes_budget: u64,
     /// Host memory in the queues' own logs, which carry the small messages.
     pub queue_bytes: u64,
-    /// GPU memory in tensors.
+    /// GPU memory in tensors. Where it cannot be shared, only this process's is counted.
     pub device_bytes_in_use: u64,
     /// GPU memory in segments.
     pub device_bytes_reserved: u64,
@@ -49,6 +50,9 @@ pub fn stats(wait: &Wait<'_>) -> Result<Stats> {
             stats.device_bytes_reserved += heap.capacity.get();
         }
     }
+    let (used, reserved) = private::bytes();
+    stats.device_bytes_in_use += used;
+    stats.device_bytes_reserved += reserved;
     stats.parked_bytes = parking::bytes() as u64;
     Ok(stats)
 }
@@ -66,6 +70,7 @@ fn settled_groups(trim: bool, wait: &Wait<'_>) -> Result<Vec<Group>> {
     groups.iter().try_for_each(|group| group.member.settle(false, wait))?;
     loans::review(true);
     for group in groups.iter().filter(|_| trim) {
+        private::sweep(true);
         group.member.settle(true, wait)?;
         group.unmap_retired(wait);
         parking::drain_for(SETTLE, wait);
@@ -80,11 +85,17 @@ fn processes(control: &Control) -> impl Iterator<Item = (u32, u32)> {
 }
 
 impl Group {
-    /// The error for `len` bytes that `space` has no room for.
-    pub(super) fn out_of_memory(&self, space: Space, len: usize, exhausted: Exhausted, wait: &Wait<'_>) -> Error {
+    /// The error for `len` bytes that a space has no room for, or a GPU for private memory.
+    pub(super) fn out_of_memory(
+        &self,
+        place: Result<Space, &'static Gpu>,
+        len: usize,
+        exhausted: Exhausted,
+        wait: &Wait<'_>,
+    ) -> Error {
         let report = || {
-            let gpu =
-                self.gpu_of(space, wait)?.map(|gpu| gpu.memory().map(|memory| (gpu.index, memory))).transpose()?;
+            let gpu = place.map_or_else(|gpu| Ok(Some(gpu)), |space| self.gpu_of(space, wait))?;
+            let gpu = gpu.map(|gpu| gpu.memory().map(|memory| (gpu.index, memory))).transpose()?;
             let tx = self.member.begin(wait)?;
             let (limit, remedy) = match gpu {
                 _ if exhausted == Exhausted::Commit => (
@@ -96,7 +107,7 @@ impl Group {
                         "on cuda:{index}: {} of its {} is free, and this group uses {}",
                         size(free as u64),
                         size(total as u64),
-                        size(tx.heap(space).used.get())
+                        size(place.map_or(private::bytes().0, |space| tx.heap(space).used.get()))
                     ),
                     "Drop tensors, bound the queues with maxsize, or free other GPU memory",
                 ),
@@ -109,7 +120,13 @@ impl Group {
                     "Drop tensors, bound the queues with maxsize, or raise TENSORFERRY_MAX_BYTES",
                 ),
             };
-            let holders = holders(&tx, if space.is_gpu() { space } else { Space::HOST });
+            let holders = match place {
+                Ok(space) => holders(&tx, if space.is_gpu() { space } else { Space::HOST }),
+                Err(_) => format!(
+                    "this process, which has {} parked until the GPU has finished with it",
+                    size(parking::bytes() as u64)
+                ),
+            };
             Ok(Error::OutOfMemory(format!(
                 "cannot allocate {} {limit}. Held by: {holders}. {remedy}",
                 size(len as u64)

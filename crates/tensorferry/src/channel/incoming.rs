@@ -3,6 +3,7 @@
 use rustc_hash::FxHashMap;
 
 use super::message::Envelope;
+use super::staging::Landing;
 use super::wire::{MALFORMED, Reader, tag};
 use super::{Body, Item, Message, Queue};
 use crate::arena::{Block, Group, Hold};
@@ -10,7 +11,7 @@ use crate::cuda::Gpu;
 use crate::os::Handle;
 use crate::shared::{Id, Space};
 use crate::tensor::{Device, Tensor};
-use crate::{Error, Result, Wait};
+use crate::{Error, Receipt, Result, Wait};
 
 /// What a consumer does for a message before taking it, so that a failure leaves it in the queue.
 #[derive(Default)]
@@ -20,6 +21,11 @@ pub(super) struct Preparations {
     /// By block: its hold, which keeps the id from being reused, and the handle that it carries.
     handles: FxHashMap<Id, (Hold, Option<Handle>)>,
     joined: Vec<Group>,
+    /// By fence: its hold, and the room made for its shipment. They are for the message of `landings_for`.
+    landings: FxHashMap<Id, (Hold, Landing)>,
+    landings_for: Option<Receipt>,
+    /// The tensors of the shipments that have been brought to the GPU.
+    landed: Vec<std::vec::IntoIter<Tensor>>,
 }
 
 impl Preparations {
@@ -29,6 +35,24 @@ impl Preparations {
 
     pub fn has_handle(&self, id: Id) -> bool {
         self.handles.contains_key(&id)
+    }
+
+    pub fn has_landing(&self, id: Id) -> bool {
+        self.landings.contains_key(&id)
+    }
+
+    /// Frees the room that was made for a message which another consumer has taken, now that `next` is the next.
+    pub fn move_on_to(&mut self, next: Option<Receipt>) {
+        if std::mem::replace(&mut self.landings_for, next) != next {
+            self.landings.clear();
+        }
+    }
+
+    /// Makes room on a GPU for the shipment behind a fence.
+    pub fn make_room(&mut self, fence: Hold, wait: &Wait<'_>) -> Result<()> {
+        let landing = Landing::prepare(&fence, self.gpu, wait)?;
+        self.landings.insert(fence.id, (fence, landing));
+        Ok(())
     }
 
     /// Maps a block, fetches the handle that it carries, or joins the group that it bears tickets for.
@@ -64,6 +88,9 @@ pub(super) fn open(
         Envelope::Small(record)
     };
     let (mut reader, mut blocks) = (Reader(&envelope), blocks.into_iter());
+    while let Some((_, landing)) = blocks.as_slice().first().and_then(|fence| prepared.landings.remove(&fence.id)) {
+        prepared.landed.push(landing.fill(&blocks.nth(1).ok_or(MALFORMED)?, wait)?);
+    }
     let (count, body_len) = (reader.value::<u32>()?, reader.value()?);
     let mut items = smallvec::SmallVec::new();
     for _ in 0..count {
@@ -83,6 +110,10 @@ pub(super) fn read_item(
 ) -> Result<Item> {
     let (hold, tag) = match reader.value()? {
         tag::INLINE => return read_inline(reader).map(Item::Tensor),
+        tag::STAGED => {
+            let room = prepared.landed.get_mut(reader.value::<u32>()? as usize).and_then(Iterator::next);
+            return room.ok_or(MALFORMED)?.view(0, reader.layout()?).map(Item::Tensor).ok_or(MALFORMED);
+        }
         tag::TICKET => (reader.stub()?.redeem(wait)?, reader.value()?),
         tag => (blocks.next().ok_or(MALFORMED)?, tag),
     };

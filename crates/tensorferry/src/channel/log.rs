@@ -45,6 +45,8 @@ pub(super) enum Popped<'a> {
     Empty,
     /// The next message has a block that needs [`Preparations`].
     Unprepared(Hold, Receipt),
+    /// The next message has a shipment, behind this fence, that needs room on a GPU.
+    Unlanded(Hold, Receipt),
     /// The next message's GPU copies have not finished.
     Pending(&'a Fence, Position),
 }
@@ -196,19 +198,23 @@ impl Log {
         }
         for &id in &ids {
             let Purpose::Receive(prepared) = purpose else { break };
-            match self.fence(&tx, id, prepared) {
-                Ok(Some(fence)) if fence.state() == FenceState::Pending => {
-                    return Ok(Some(Popped::Pending(fence, head)));
-                }
-                Ok(fence) => lost |= fence.is_some_and(|fence| fence.state() == FenceState::Lost),
-                Err(Stall::Unmapped(_)) => {
-                    // Held, so that its segment cannot be retired while it is being mapped.
-                    tx.hold(seat, id);
-                    tx.commit();
-                    return Ok(Some(Popped::Unprepared(ledger.adopt(group, id), Receipt(head.count()))));
-                }
+            let unready: fn(Hold, Receipt) -> Popped<'static> = match self.fence(&tx, id, prepared) {
+                Ok(None) => continue,
+                Ok(Some(fence)) => match fence.state() {
+                    FenceState::Pending => return Ok(Some(Popped::Pending(fence, head))),
+                    FenceState::Passed if fence.is_staged() && !prepared.has_landing(id) => Popped::Unlanded,
+                    state => {
+                        lost |= state == FenceState::Lost;
+                        continue;
+                    }
+                },
+                Err(Stall::Unmapped(_)) => Popped::Unprepared,
                 Err(stall) => return Err(stall),
-            }
+            };
+            // Held, so that it cannot be freed, nor its segment retired, while it is being prepared.
+            tx.hold(seat, id);
+            tx.commit();
+            return Ok(Some(unready(ledger.adopt(group, id), Receipt(head.count()))));
         }
         ids.iter().for_each(|_| tx.take_claim(self.hold.id, seat));
         tx.commit_by_move(self.hold.id, header, End::Head, end);

@@ -1,5 +1,6 @@
 //! Queues, and the encoding of what they carry.
 
+mod courier;
 #[cfg(feature = "testing")]
 pub(crate) mod fuzz;
 mod incoming;
@@ -7,6 +8,7 @@ mod log;
 mod message;
 mod outgoing;
 mod queue;
+mod staging;
 mod ticket;
 mod wire;
 

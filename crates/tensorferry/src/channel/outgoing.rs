@@ -5,6 +5,7 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::log::{MAX_RECORD, Record};
+use super::staging::Shipment;
 use super::wire::{Placement, Write, tag};
 use super::{Item, Sending, ticket};
 use crate::arena::{Block, Escort, Group, Hold, SendFence, Stub};
@@ -27,13 +28,14 @@ pub(super) struct Outgoing<'a> {
     total: usize,
     spilled: bool,
     uses_gpu: bool,
-    /// The items' blocks in order, then those that no item names, and a spilled envelope's last.
+    /// The shipments' blocks, the items' in order, then those that no item names, and a spilled envelope's last.
     claims: SmallVec<[Id; 4]>,
     /// What keeps the claimed blocks until the queue does.
     holds: Vec<Arc<dyn Send + Sync>>,
     /// Blocks that no item names.
     extras: Vec<Hold>,
     fences: Vec<(SendFence, Copies)>,
+    shipments: Vec<Shipment>,
     escorts: Vec<Escort>,
 }
 
@@ -42,11 +44,23 @@ impl<'a> Outgoing<'a> {
         let mut head = Vec::with_capacity(256);
         head.extend(u32::try_from(items.len()).map_err(|_| too_many_blocks())?.to_ne_bytes());
         head.extend(body.len().to_ne_bytes());
-        let (claims, holds, extras, fences, escorts) = Default::default();
+        let (claims, holds, extras, fences, shipments, escorts) = Default::default();
         let sizes = items.iter().map(|item| if let Item::Tensor(tensor) = item { tensor.layout().nbytes() } else { 0 });
         let total = sizes.fold(0, usize::saturating_add);
-        let mut message =
-            Self { group, head, body, total, spilled: false, uses_gpu: false, claims, holds, extras, fences, escorts };
+        let mut message = Self {
+            group,
+            head,
+            body,
+            total,
+            spilled: false,
+            uses_gpu: false,
+            claims,
+            holds,
+            extras,
+            fences,
+            shipments,
+            escorts,
+        };
         for item in items {
             match item {
                 Item::Tensor(tensor) => message.add_tensor(tensor, sending, wait)?,
@@ -75,11 +89,16 @@ impl<'a> Outgoing<'a> {
 
     fn add_tensor(&mut self, tensor: &Tensor, sending: Sending, wait: &Wait<'_>) -> Result<()> {
         let gpu = tensor.device().gpu(wait)?;
-        let fence = gpu.map(|gpu| self.fence_for(gpu, tensor, wait)).transpose()?;
-        if fence.is_some() {
+        let reference = tensor.reference(sending == Sending::Copy);
+        let mut fence = None;
+        if let Some(gpu) = gpu {
             tensor.order_before(tensor.stream(), wait)?;
+            if reference.is_none() && !self.group.shares(gpu)? {
+                return self.add_staged(gpu, tensor);
+            }
+            fence = Some(self.fence_for(gpu, tensor, wait)?);
         }
-        if let Some(block) = tensor.reference(sending == Sending::Copy) {
+        if let Some(block) = reference {
             return self.add_reference(tensor, block, gpu, wait);
         }
         let packed = tensor.layout().packed();
@@ -106,6 +125,22 @@ impl<'a> Outgoing<'a> {
         }
         kill_point("copied a tensor");
         self.claim(hold);
+        Ok(())
+    }
+
+    fn add_staged(&mut self, gpu: &'static Gpu, tensor: &Tensor) -> Result<()> {
+        let (stream, packed) = (tensor.stream(), tensor.layout().packed());
+        let index =
+            self.shipments.iter().position(|shipment| (shipment.gpu.index, shipment.stream) == (gpu.index, stream));
+        let index = index.unwrap_or(self.shipments.len());
+        if index == self.shipments.len() {
+            gpu.bind()?.refuse_capture(stream)?;
+            self.shipments.push(Shipment { gpu, stream, tensors: Vec::new() });
+        }
+        self.head.push(tag::STAGED);
+        self.head.extend((index as u32).to_ne_bytes());
+        self.head.layout(&packed);
+        self.shipments[index].tensors.push((tensor.clone(), packed));
         Ok(())
     }
 
@@ -149,7 +184,7 @@ impl<'a> Outgoing<'a> {
     }
 
     fn check_claims(&self) -> Result<()> {
-        if self.claims.len() + self.extras.len() + self.fences.len() < MAX_CLAIMS {
+        if self.claims.len() + self.extras.len() + self.fences.len() + 2 * self.shipments.len() < MAX_CLAIMS {
             Ok(())
         } else {
             Err(too_many_blocks())
@@ -172,6 +207,11 @@ impl<'a> Outgoing<'a> {
 
     /// Queues the GPU copies, now that every block exists, and spills an envelope that is too large for the log.
     fn finish(&mut self, wait: &Wait<'_>) -> Result<()> {
+        for (index, shipment) in std::mem::take(&mut self.shipments).into_iter().enumerate() {
+            let blocks = shipment.launch(self.group, wait)?;
+            self.claims.insert_many(2 * index, blocks.iter().map(|hold| hold.id));
+            self.holds.extend(blocks.map(|hold| hold as _));
+        }
         for (fence, copies) in std::mem::take(&mut self.fences) {
             wait.detached(|| {
                 let _bound = fence.gpu.bind()?;

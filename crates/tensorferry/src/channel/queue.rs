@@ -131,16 +131,18 @@ impl Queue {
                     self.0.header().moved(End::Head).notify();
                     return Err(Error::MessageLost);
                 }
-                Popped::Empty => self.sleep(End::Tail, wait, || !self.is_empty())?,
+                Popped::Empty => {
+                    prepared.move_on_to(None);
+                    self.sleep(End::Tail, wait, || !self.is_empty())?;
+                }
                 Popped::Pending(fence, head) => {
                     self.await_fence(fence, head, *pending_since.get_or_insert_with(Instant::now), wait)?
                 }
-                Popped::Unprepared(hold, receipt) => match prepared.prepare(hold, wait) {
-                    Err(cause @ (Error::NoCuda(_) | Error::Cuda { .. })) => {
-                        return Err(Error::Undeliverable { cause: cause.into(), receipt });
-                    }
-                    outcome => outcome?,
-                },
+                Popped::Unprepared(hold, receipt) => prepared.prepare(hold, wait).map_err(undeliverable(receipt))?,
+                Popped::Unlanded(fence, receipt) => {
+                    prepared.move_on_to(Some(receipt));
+                    prepared.make_room(fence, wait).map_err(undeliverable(receipt))?;
+                }
             }
         }
     }
@@ -184,6 +186,14 @@ impl Queue {
             self.group().do_chores(wait);
         }
         Ok(())
+    }
+}
+
+/// Blames a failure of CUDA on the message that needed it.
+fn undeliverable(receipt: Receipt) -> impl Fn(Error) -> Error {
+    move |error| match error {
+        Error::NoCuda(_) | Error::Cuda { .. } => Error::Undeliverable { cause: error.into(), receipt },
+        error => error,
     }
 }
 

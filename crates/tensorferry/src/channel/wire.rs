@@ -23,6 +23,8 @@ pub(super) mod tag {
     pub const HANDLE: u8 = 3;
     /// A stub for a block of another group, then a tensor or a queue in that block.
     pub const TICKET: u8 = 4;
+    /// The number of a shipment (u32) and a layout, for that shipment's next tensor. The shipments' blocks come first.
+    pub const STAGED: u8 = 5;
 }
 
 /// Where and how a tensor lies in a block.

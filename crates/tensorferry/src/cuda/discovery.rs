@@ -2,10 +2,10 @@
 
 use std::ffi::c_int;
 
-use super::Gpu;
 use super::driver::{Driver, call};
 use super::table;
-use crate::{Error, Result};
+use super::{Gpu, Transport};
+use crate::{Error, Result, Wait};
 
 /// The number of GPUs that this process can use; zero without a driver.
 ///
@@ -30,6 +30,46 @@ pub fn bound_device() -> Option<u32> {
     // SAFETY: the output is valid for a write.
     unsafe { call!(gpus.first()?.table, cuCtxGetDevice(&mut device)) }.ok()?;
     gpus.iter().find(|gpu| gpu.device == device).map(|gpu| gpu.index)
+}
+
+/// The CUDA version that the driver supports, such as 13000 for 13.0. This initialises the driver.
+pub fn driver_version() -> Result<u32> {
+    let (gpu, mut version) = (Gpu::by_index(0)?, 0);
+    // SAFETY: the output is valid for a write.
+    unsafe { call!(gpu.table, cuDriverGetVersion(&mut version)) }.map(|()| version as u32)
+}
+
+/// What the driver says of a GPU.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Description {
+    /// The model.
+    pub name: String,
+    /// As `nvidia-smi` writes it.
+    pub uuid: String,
+    /// All of its memory.
+    pub bytes: usize,
+    /// Whether the capability flags say that its memory can be shared between processes.
+    pub claims_sharing: bool,
+    /// How this process sends its tensors.
+    pub transport: Transport,
+}
+
+/// Describes GPU `index`, after testing its transport if `test` is given and that is due. This initialises the driver.
+pub fn describe(index: u32, test: Option<&Wait<'_>>) -> Result<Description> {
+    let (gpu, mut name, mut bytes) = (Gpu::by_index(index)?, [0u8; 256], 0);
+    // SAFETY: the outputs are valid for writes of the sizes given.
+    unsafe {
+        call!(gpu.table, cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as c_int, gpu.device))?;
+        call!(gpu.table, cuDeviceTotalMem_v2(&mut bytes, gpu.device))?;
+    }
+    Ok(Description {
+        name: String::from_utf8_lossy(name.split(|byte| *byte == 0).next().unwrap_or_default()).into(),
+        uuid: super::gpu::spell(gpu.uuid),
+        bytes,
+        claims_sharing: gpu.claims_sharing()?,
+        transport: test.map_or_else(|| gpu.transport(), |wait| gpu.tested_transport(wait))?.clone(),
+    })
 }
 
 impl Gpu {

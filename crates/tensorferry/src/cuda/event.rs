@@ -30,6 +30,15 @@ impl Event {
         }
     }
 
+    /// Whether the stream has passed this point, or never will.
+    pub fn has_ended(&self) -> bool {
+        // SAFETY: the event belongs to the current context.
+        !self
+            .gpu
+            .bind()
+            .is_ok_and(|_bound| unsafe { (self.gpu.table.cuEventQuery)(self.raw) } == table::ERROR_NOT_READY)
+    }
+
     /// Has later work on `stream` wait for this point. A capture cannot depend on work outside it, so it is left alone.
     pub fn hold_back(&self, stream: Stream) -> Result<()> {
         let bound = self.gpu.bind()?;

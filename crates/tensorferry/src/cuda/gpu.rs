@@ -21,6 +21,7 @@ pub(crate) struct Gpu {
     probe: Once,
     pub(super) copies: Once,
     pub(super) gather: Once,
+    pub(super) knowledge: super::transport::Knowledge,
 }
 
 /// A driver object that is made at most once. A failure to make it is not remembered.
@@ -56,7 +57,18 @@ impl Gpu {
             call!(table, cuDeviceGetUuid_v2(&mut uuid, device))?;
         }
         let [context, mark, probe, copies, gather] = Default::default();
-        Ok(Self { table, device, index: index as u32, uuid, context, mark, probe, copies, gather })
+        Ok(Self {
+            table,
+            device,
+            index: index as u32,
+            uuid,
+            context,
+            mark,
+            probe,
+            copies,
+            gather,
+            knowledge: Default::default(),
+        })
     }
 
     pub fn by_index(index: u32) -> Result<&'static Self> {
@@ -67,9 +79,7 @@ impl Gpu {
 
     pub fn by_uuid(uuid: [u8; 16]) -> Result<&'static Self> {
         Driver::get()?.gpus.iter().find(|gpu| gpu.uuid == uuid).ok_or_else(|| {
-            let hex = format!("{:032x}", u128::from_be_bytes(uuid));
-            let name = [&hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]].join("-");
-            Error::NoCuda(format!("GPU-{name} is not visible to this process; check CUDA_VISIBLE_DEVICES"))
+            Error::NoCuda(format!("{} is not visible to this process; check CUDA_VISIBLE_DEVICES", spell(uuid)))
         })
     }
 
@@ -162,6 +172,12 @@ impl Gpu {
         });
         matches!(probed, Err(Error::Cuda { code, .. }) if ![table::ERROR_NOT_READY, table::ERROR_OUT_OF_MEMORY].contains(&code))
     }
+}
+
+/// A UUID as NVIDIA's tools write it.
+pub(crate) fn spell(uuid: [u8; 16]) -> String {
+    let hex = format!("{:032x}", u128::from_be_bytes(uuid));
+    ["GPU", &hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]].join("-")
 }
 
 impl Drop for Bound {

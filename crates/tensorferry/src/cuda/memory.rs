@@ -1,4 +1,6 @@
-//! GPU memory that processes can share, and host memory that a GPU can reach.
+//! GPU memory, shared between processes or private, and host memory that a GPU can reach.
+
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use super::Gpu;
 use super::driver::call;
@@ -110,19 +112,69 @@ impl Drop for DeviceMapping {
     }
 }
 
+/// GPU memory of this process alone. Dropping it waits for all of the GPU's queued work.
+pub(crate) struct DeviceMemory {
+    gpu: &'static Gpu,
+    base: Address,
+    len: usize,
+}
+
+static PRIVATE_BYTES: AtomicUsize = AtomicUsize::new(0);
+static PINNED_BYTES: AtomicUsize = AtomicUsize::new(0);
+
+impl DeviceMemory {
+    /// Nothing if the GPU is full.
+    pub fn new(gpu: &'static Gpu, len: usize) -> Result<Option<Self>> {
+        let (_bound, mut base) = (gpu.bind()?, 0);
+        // SAFETY: the output is valid for a write.
+        match unsafe { call!(gpu.table, cuMemAlloc_v2(&mut base, len)) } {
+            Err(Error::Cuda { code: table::ERROR_OUT_OF_MEMORY, .. }) => return Ok(None),
+            allocated => allocated?,
+        }
+        PRIVATE_BYTES.fetch_add(len, Relaxed);
+        Ok(Some(Self { gpu, base, len }))
+    }
+
+    pub fn base(&self) -> usize {
+        self.base as usize
+    }
+
+    /// The bytes in all that exist.
+    pub fn total() -> usize {
+        PRIVATE_BYTES.load(Relaxed)
+    }
+}
+
+impl Drop for DeviceMemory {
+    fn drop(&mut self) {
+        PRIVATE_BYTES.fetch_sub(self.len, Relaxed);
+        let Ok(_bound) = self.gpu.bind() else { return };
+        // SAFETY: this object owns the allocation.
+        unsafe { (self.gpu.table.cuMemFree_v2)(self.base) };
+    }
+}
+
 /// Keeps a host mapping page-locked for every GPU. It must be dropped first, and while unused.
 pub(crate) struct Pinning {
     gpu: &'static Gpu,
     base: usize,
+    len: usize,
 }
 
 impl Pinning {
+    /// Whether `len` more bytes are within what we allow ourselves to pin.
+    pub fn can_afford(len: usize) -> bool {
+        static BUDGET: std::sync::OnceLock<usize> = std::sync::OnceLock::new();
+        PINNED_BYTES.load(Relaxed) + len <= *BUDGET.get_or_init(os::pin_budget)
+    }
+
     pub fn new(gpu: &'static Gpu, mapping: &os::Mapping) -> Result<Self> {
         let _bound = gpu.bind()?;
         let flags = table::MEMHOSTREGISTER_PORTABLE | table::MEMHOSTREGISTER_DEVICEMAP;
         // SAFETY: the range is mapped, and outlives the pinning.
         unsafe { call!(gpu.table, cuMemHostRegister_v2(mapping.base(), mapping.len(), flags)) }?;
-        let pinning = Self { gpu, base: mapping.base() };
+        let pinning = Self { gpu, base: mapping.base(), len: mapping.len() };
+        PINNED_BYTES.fetch_add(pinning.len, Relaxed);
         mapping.keep_across_fork().during("keep pinned memory visible to forked children")?;
         Ok(pinning)
     }
@@ -130,6 +182,7 @@ impl Pinning {
 
 impl Drop for Pinning {
     fn drop(&mut self) {
+        PINNED_BYTES.fetch_sub(self.len, Relaxed);
         let Ok(_bound) = self.gpu.bind() else { return };
         // SAFETY: this object registered the range.
         unsafe { (self.gpu.table.cuMemHostUnregister)(self.base) };

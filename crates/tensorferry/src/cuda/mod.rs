@@ -12,11 +12,16 @@ mod gpu;
 mod memory;
 mod stream;
 mod table;
+mod transport;
+pub(crate) mod trial;
 
 pub(crate) use capture::unless_capturing;
 pub use capture::{capture_ended, capture_started};
-pub use discovery::{active_contexts, bound_device, device_count, is_initialised};
+pub use discovery::{
+    Description, active_contexts, bound_device, describe, device_count, driver_version, is_initialised,
+};
 pub(crate) use event::Event;
 pub(crate) use gpu::Gpu;
-pub(crate) use memory::{DeviceMapping, Pinning, create_memory};
+pub(crate) use memory::{DeviceMapping, DeviceMemory, Pinning, create_memory};
 pub use stream::Stream;
+pub use transport::{Transport, distrusts_ipc};

@@ -14,7 +14,7 @@ const GATHER_THREADS: u32 = 256;
 const GATHER_BLOCKS: u64 = 1 << 16;
 
 /// A `CUstream` of a GPU's primary context. The default is the legacy default stream.
-#[derive(Clone, Copy, PartialEq, Eq, Debug, Default)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Debug, Default)]
 pub struct Stream(pub(super) usize);
 
 impl Stream {
@@ -47,11 +47,15 @@ impl Bound {
 
     /// A stream of our own, for copies that need wait for nothing of the caller's.
     pub fn own_stream(&self) -> Result<Stream> {
+        self.gpu.copies.get(|stream| self.new_stream().map(|new| *stream = new.0)).map(Stream)
+    }
+
+    /// A stream that waits for no other, and is never destroyed.
+    pub fn new_stream(&self) -> Result<Stream> {
+        let mut stream = 0;
         // SAFETY: the output is valid for a write.
-        self.gpu
-            .copies
-            .get(|stream| unsafe { call!(self.gpu.table, cuStreamCreate(stream, table::STREAM_NON_BLOCKING)) })
-            .map(Stream)
+        unsafe { call!(self.gpu.table, cuStreamCreate(&mut stream, table::STREAM_NON_BLOCKING)) }
+            .map(|()| Stream(stream))
     }
 
     /// Queues a copy of `len` bytes, each side being on a GPU or on the host.

@@ -30,6 +30,10 @@ pub(super) const POINTER_ATTRIBUTE_DEVICE_ORDINAL: c_int = 9;
 pub(super) const POINTER_ATTRIBUTE_ACCESS_FLAGS: c_int = 16;
 pub(super) const POINTER_ATTRIBUTE_ACCESS_FLAG_READWRITE: c_int = 3;
 pub(super) const MEM_ALLOC_GRANULARITY_MINIMUM: c_int = 0;
+pub(super) const MEM_HANDLE_TYPE_WIN32: c_uint = 2;
+pub(super) const DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED: c_int = 102;
+pub(super) const DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED: c_int = 103;
+pub(super) const DEVICE_ATTRIBUTE_HANDLE_TYPE_WIN32_HANDLE_SUPPORTED: c_int = 104;
 
 #[repr(C)]
 pub(super) struct MemLocation {
@@ -79,9 +83,13 @@ macro_rules! table {
 table! {
     cuInit(c_uint);
     cuGetErrorString(Status, *mut *const c_char);
+    cuDriverGetVersion(*mut c_int);
     cuDeviceGetCount(*mut c_int);
     cuDeviceGet(*mut c_int, c_int);
     cuDeviceGetUuid_v2(*mut [u8; 16], c_int);
+    cuDeviceGetName(*mut c_char, c_int, c_int);
+    cuDeviceGetAttribute(*mut c_int, c_int, c_int);
+    cuDeviceTotalMem_v2(*mut usize, c_int);
     cuDeviceCanAccessPeer(*mut c_int, c_int, c_int);
     cuDevicePrimaryCtxRetain(*mut Object, c_int);
     cuDevicePrimaryCtxGetState(c_int, *mut c_uint, *mut c_int);
@@ -103,6 +111,8 @@ table! {
     cuPointerGetAttribute(*mut c_void, c_int, Address);
     cuMemcpyAsync(Address, Address, usize, Object);
     cuMemGetInfo_v2(*mut usize, *mut usize);
+    cuMemAlloc_v2(*mut Address, usize);
+    cuMemFree_v2(Address);
     cuMemHostRegister_v2(usize, usize, c_uint);
     cuMemHostUnregister(usize);
     cuMemHostGetDevicePointer_v2(*mut Address, usize, c_uint);

@@ -5,7 +5,6 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::time::{Duration, Instant};
 
-use super::keeper;
 use super::protocol::{self, PACKET, Reply, Request, Unreadable};
 use crate::error::During;
 use crate::os::{self, Guarded, Handle, Link, Pollable, Presence, Received};
@@ -64,7 +63,7 @@ impl Member {
     /// Starts a keeper and a new group.
     pub fn found(budget: u64, wait: &Wait<'_>) -> Result<Self> {
         let (control, handle) = Region::create(os::random().during("name the group")?, budget)?;
-        let link = wait.detached(keeper::start)?;
+        let link = wait.detached(start_keeper)?;
         exchange(&link, Request::Found, Some(&handle), wait)?;
         Self::new(control, link)
     }
@@ -192,6 +191,18 @@ impl Member {
             self.wait_for(&self.control.lock, *since.get_or_insert_with(Instant::now), wait)?;
         }
     }
+}
+
+/// Starts a keeper, and returns the founder's connection to it.
+fn start_keeper() -> Result<Link> {
+    let started = match os::helper_command() {
+        Some(mut command) => os::start_daemon(&mut command),
+        None => Link::pair().and_then(|(near, far)| {
+            std::thread::Builder::new().name("tensorferry".into()).spawn(|| super::serve(far))?;
+            Ok(near)
+        }),
+    };
+    started.during("start the group's keeper")
 }
 
 /// Waits for its turn at a crowded door, for as long as the keeper `is_there`.

@@ -7,10 +7,10 @@
 mod estate;
 #[cfg(feature = "testing")]
 pub(crate) mod fuzz;
-pub mod keeper;
 mod member;
 mod protocol;
 mod server;
 mod vault;
 
 pub(crate) use member::{Enrolment, Member};
+pub(crate) use server::serve;

@@ -8,11 +8,9 @@ use super::protocol::{self, PACKET, Reply, Request};
 use super::vault::Vault;
 use crate::error::During;
 use crate::os::{self, Handle, Link, Listener, Pollable, Presence, Received};
-use crate::shared::{Control, Region, Sweep, Swept};
+use crate::shared::{Control, Region, SWEEP_PERIOD, Sweep, Swept};
 use crate::{Error, Result};
 
-/// Memory goes back after one to two of these without use.
-const SWEEP_PERIOD: Duration = Duration::from_secs(3);
 /// How soon work that met a busy lock, or a quarantine, is tried again.
 const RETRY: Duration = Duration::from_millis(2);
 /// How often a member with no lifeline is checked for its death.
@@ -53,7 +51,7 @@ struct Server {
 }
 
 /// Keeps the group that `founder` is about to found, until its last member is gone.
-pub(super) fn serve(founder: Link) -> Result<()> {
+pub(crate) fn serve(founder: Link) -> Result<()> {
     let mut packet = [0; PACKET + 1];
     let control_handle = loop {
         match founder.receive(&mut packet) {

@@ -1,7 +1,9 @@
 //! What is the same on every system.
 
+use std::ffi::OsString;
 use std::fmt::Display;
 use std::io;
+use std::process::Command;
 use std::sync::{Mutex, PoisonError};
 
 use super::Handle;
@@ -49,4 +51,18 @@ pub(crate) fn random() -> io::Result<u128> {
     let mut bytes = [0; 16];
     getrandom::fill(&mut bytes).map_err(|error| io::Error::other(error.to_string()))?;
     Ok(u128::from_le_bytes(bytes))
+}
+
+static HELPER: Guarded<Vec<OsString>> = Guarded::new(Vec::new());
+
+pub(crate) fn set_helper_command(words: Vec<OsString>) {
+    HELPER.with(|helper| *helper = words);
+}
+
+/// The command that starts one of our helper processes, if this program has one.
+pub(crate) fn helper_command() -> Option<Command> {
+    let words = HELPER.with(|words| words.clone());
+    let mut command = Command::new(words.first()?);
+    command.args(&words[1..]);
+    Some(command)
 }

@@ -10,7 +10,9 @@ mod tests;
 #[cfg(windows)]
 mod windows;
 
-pub(crate) use common::{AfterFork, BeforeFork, Guarded, Received, Side, random, stranger};
+pub(crate) use common::{
+    AfterFork, BeforeFork, Guarded, Received, Side, helper_command, random, set_helper_command, stranger,
+};
 #[cfg(target_os = "linux")]
 pub use linux::*;
 #[cfg(windows)]

@@ -9,7 +9,7 @@ use super::MemberId;
 #[repr(u32)]
 pub(crate) enum FenceState {
     Pending,
-    /// Written by the sender's stream.
+    /// Written by the sender's stream, or for a staged send by the sender.
     Passed,
     /// Written by the keeper or the sender, once the stream can no longer get there.
     Lost,
@@ -21,12 +21,19 @@ pub(crate) struct Fence {
     /// First, so that the block's address is the one that the stream writes to.
     state: AtomicU32,
     sender: AtomicU32,
+    is_staged: AtomicU32,
 }
 
 impl Fence {
-    pub fn arm(&self, sender: MemberId) {
+    pub fn arm(&self, sender: MemberId, is_staged: bool) {
         self.sender.store(sender, Relaxed);
+        self.is_staged.store(is_staged.into(), Relaxed);
         self.set(FenceState::Pending);
+    }
+
+    /// Whether the tensors are in a host block, and a manifest of them follows this fence.
+    pub fn is_staged(&self) -> bool {
+        self.is_staged.load(Relaxed) != 0
     }
 
     pub fn set(&self, state: FenceState) {

@@ -9,6 +9,8 @@ use std::ops::Range;
 use super::{Id, Kind, Space, Tx, UNIT};
 use crate::os;
 
+/// Memory goes back after one to two of these without use.
+pub(crate) const SWEEP_PERIOD: std::time::Duration = std::time::Duration::from_secs(3);
 /// About a millisecond of the kernel's time.
 const PIECE: u32 = (8 << 20) / UNIT as u32;
 const DESCRIPTORS_PER_STEP: u32 = 1024;

@@ -20,7 +20,7 @@ mod sync;
 pub(crate) use control::{Control, Id, Kind, Lane, MAX_SEGMENTS, MemberId, NONE, Region, Space, UNIT, VERSION};
 pub(crate) use fence::{Fence, FenceState};
 pub(crate) use heap::Exhausted;
-pub(crate) use idle::{Sweep, Swept};
+pub(crate) use idle::{SWEEP_PERIOD, Sweep, Swept};
 pub(crate) use journal::{MAX_CLAIMS, Tx};
 pub(crate) use lock::Lock;
 pub(crate) use queue::{End, Position, QueueHeader};

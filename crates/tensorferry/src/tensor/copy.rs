@@ -47,7 +47,7 @@ impl Plan {
         plan
     }
 
-    fn run(len: usize) -> Self {
+    pub fn run(len: usize) -> Self {
         Self { run: len, dims: Dims::new(), streaming: len >= STREAM_FROM }
     }
 

@@ -4,6 +4,7 @@ mod copy;
 mod dtype;
 mod layout;
 mod placement;
+mod relay;
 mod snapshot;
 #[allow(clippy::module_inception)]
 mod tensor;
@@ -11,5 +12,6 @@ mod tensor;
 pub(crate) use copy::{Plan, copy_bytes};
 pub use dtype::{DType, Element};
 pub use layout::Layout;
+pub(crate) use relay::{Direction, Piece, relay};
 pub(crate) use snapshot::SMALL;
 pub use tensor::{Device, Tensor};

@@ -56,7 +56,7 @@ impl Tensor {
     /// A tensor from [`Queue::get_on`](crate::Queue::get_on), on `device`. A shared one stays shared if `device` can
     /// reach it; any other that lies elsewhere is copied.
     pub fn deliver(self, device: Device, group: &Group, wait: &Wait<'_>) -> Result<Self> {
-        let lies_on = self.block().and_then(|block| block.span.gpu).map_or(Device::Cpu, Device::Cuda);
+        let lies_on = self.block().and_then(|block| block.span.gpu).map_or(self.device, Device::Cuda);
         if self.device == device && (lies_on == device || self.is_shared()) {
             return Ok(self);
         }

@@ -1,7 +1,7 @@
 //! Copying tensors into the arena.
 
 use super::copy::fault_in;
-use super::{Device, Layout, Plan, Tensor};
+use super::{Device, Direction, Layout, Piece, Plan, Tensor, relay};
 use crate::arena::Group;
 use crate::cuda::Gpu;
 use crate::{Error, Result, Wait};
@@ -15,12 +15,15 @@ impl Tensor {
     /// A tensor with these contents that is shared on purpose: this one if it lies in an arena
     /// already, or else a copy in `group`'s.
     pub fn share(&self, group: &Group, wait: &Wait<'_>) -> Result<Self> {
+        if let (Device::Cuda(index), false) = (self.device(), self.is_in_arena()) {
+            group.require_sharing(index, wait)?;
+        }
         let shared = if self.is_in_arena() { self.clone() } else { self.copy_to(self.device(), group, wait)? };
         shared.block().inspect(|block| block.share());
         Ok(shared)
     }
 
-    /// A packed copy on `device`, in `group`'s arena. It is complete when the call returns.
+    /// A packed copy on `device`, in `group`'s arena unless that GPU's memory is not shared. It is complete when the call returns.
     pub fn copy_to(&self, device: Device, group: &Group, wait: &Wait<'_>) -> Result<Self> {
         let (packed, source, target) = (self.layout().packed(), self.device().gpu(wait)?, device.gpu(wait)?);
         if device != self.device() {
@@ -35,26 +38,54 @@ impl Tensor {
             }
         }
         let (copy, warm) = Self::allocate(group, packed, device, wait)?;
-        let to = copy.data_ptr() as usize;
-        let Some(gpu) = source.or(target) else {
-            // SAFETY: the block has the packed size, and nobody else knows of it.
-            unsafe { self.pack(to, copy.layout(), warm, copy.layout().nbytes(), wait) };
-            return Ok(copy);
-        };
-        if copy.layout().nbytes() >= LONG {
-            // If the driver refuses, the copy is merely slower.
-            let _ = [self, &copy].map(|side| side.pin(gpu.index, wait));
+        if let Some(gpu) = source.xor(target).filter(|_| copy.layout().nbytes() >= LONG)
+            && group.shares(gpu)?
+        {
+            [self, &copy].into_iter().try_for_each(|side| side.pin(gpu.index, wait))?;
         }
-        self.order_before(self.stream(), wait)?;
-        wait.detached(|| {
-            let bound = gpu.bind()?;
-            let stream = if source.is_some() { self.stream() } else { bound.own_stream()? };
-            bound.refuse_capture(stream)?;
-            // SAFETY: likewise, and both tensors outlive the stream's work.
-            unsafe { self.clone().on_stream(stream).enqueue_pack(gpu, to, copy.layout()) }
-                .and(bound.synchronise(stream))
-        })?;
+        copy.fill(self, warm, wait)?;
         Ok(copy)
+    }
+
+    /// Writes `source` into this tensor, which has its packed layout and which no queued work uses. It is
+    /// complete when the call returns. Between the host and a GPU, `source` must be packed itself.
+    pub(crate) fn assign(&self, source: &Self, wait: &Wait<'_>) -> Result<()> {
+        self.fill(source, 0, wait)
+    }
+
+    /// As [`Self::assign`], where the first `warm` bytes have pages.
+    fn fill(&self, source: &Self, warm: usize, wait: &Wait<'_>) -> Result<()> {
+        let (to, len, gpus) =
+            (self.data_ptr() as usize, self.layout().nbytes(), [source.device().gpu(wait)?, self.device().gpu(wait)?]);
+        assert!(
+            source.layout().packed() == *self.layout()
+                && (source.device() == self.device() || source.layout() == self.layout())
+        );
+        let is_pinned = |side: &Self| side.block().is_some_and(|block| block.hold().is_pinned());
+        let (gpu, host, on_gpu, direction) = match gpus {
+            [None, None] => {
+                // SAFETY: this tensor has the packed size.
+                unsafe { source.pack(to, self.layout(), warm, len, wait) };
+                return Ok(());
+            }
+            [Some(gpu), None] if len >= LONG && !is_pinned(self) => (gpu, self, source, Direction::ToHost { warm }),
+            [None, Some(gpu)] if len >= LONG && !is_pinned(source) => (gpu, source, self, Direction::ToGpu),
+            [Some(gpu), _] | [None, Some(gpu)] => {
+                source.order_before(source.stream(), wait)?;
+                return wait.detached(|| {
+                    let bound = gpu.bind()?;
+                    let stream = if gpus[0].is_some() { source.stream() } else { bound.own_stream()? };
+                    bound.refuse_capture(stream)?;
+                    // SAFETY: likewise, and both tensors outlive the stream's work.
+                    unsafe { source.clone().on_stream(stream).enqueue_pack(gpu, to, self.layout()) }
+                        .and(bound.synchronise(stream))
+                });
+            }
+        };
+        source.synchronise(wait)?;
+        let piece = Piece { offset: 0, on_gpu: on_gpu.data_ptr() as usize, len };
+        // SAFETY: both sides are packed and have this size, and the source's work has finished.
+        wait.detached(|| unsafe { relay(gpu, host.data_ptr() as usize, &[piece], direction) })
     }
 
     /// A view of this host tensor in the arena whose writes stay in this process, and which costs

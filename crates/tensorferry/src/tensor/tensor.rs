@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU8;
 
 use super::{DType, Element, Layout, Plan};
-use crate::arena::{Block, Group};
+use crate::arena::{Block, Exposed, Group, PrivateBlock};
 use crate::cuda::{Event, Gpu, Stream};
 use crate::{Error, Result, Wait};
 
@@ -46,6 +46,7 @@ impl std::fmt::Display for Device {
 enum Memory {
     Arena(Arc<Block>),
     Private(Arc<[MaybeUninit<AtomicU8>]>),
+    PrivateOnGpu(#[allow(dead_code, reason = "owned, not read")] Arc<Exposed>),
     Foreign(#[allow(dead_code, reason = "owned, not read")] Option<Arc<dyn Any + Send + Sync>>),
 }
 
@@ -72,6 +73,9 @@ pub struct Tensor {
 impl Tensor {
     /// A tensor born in the shared memory of `group`, with unspecified contents. It is sent by reference.
     pub fn empty(group: &Group, dtype: DType, shape: &[usize], device: Device, wait: &Wait<'_>) -> Result<Self> {
+        if let Device::Cuda(index) = device {
+            group.require_sharing(index, wait)?;
+        }
         Self::scratch(group, dtype, shape, device, wait)?.share(group, wait)
     }
 
@@ -140,16 +144,35 @@ impl Tensor {
         Ok(Self::over(Memory::Arena(block), span.address + offset, layout, span.gpu.map_or(Device::Cpu, Device::Cuda)))
     }
 
-    /// An unwritten tensor in the arena, and how many of its leading bytes may have pages.
-    pub(super) fn allocate(group: &Group, packed: Layout, device: Device, wait: &Wait<'_>) -> Result<(Self, usize)> {
+    /// An unwritten tensor in the arena, unless that has no memory on its GPU, and how many of its leading bytes may have pages.
+    pub(crate) fn allocate(group: &Group, packed: Layout, device: Device, wait: &Wait<'_>) -> Result<(Self, usize)> {
         group.do_chores(wait);
-        let allocation = group.allocate_on(device.gpu(wait)?, packed.nbytes(), wait)?;
+        let gpu = device.gpu(wait)?;
+        if !gpu.map_or(Ok(true), |gpu| group.shares(gpu))? {
+            return Ok((Self::unshared(group, packed, device, wait)?, 0));
+        }
+        let allocation = group.allocate_on(gpu, packed.nbytes(), wait)?;
         let warm = allocation.warm;
         let (hold, span) = allocation.into_parts();
         Ok((Self::in_block(Block::expose(hold, span), 0, packed)?, warm))
     }
 
-    /// An unwritten tensor in this process's own memory.
+    /// An unwritten tensor in this process's own memory, on any device.
+    pub(crate) fn unshared(group: &Group, packed: Layout, device: Device, wait: &Wait<'_>) -> Result<Self> {
+        let Some(gpu) = device.gpu(wait)? else { return Ok(Self::private(packed)) };
+        let block = PrivateBlock::new(group, gpu, packed.nbytes(), wait)?;
+        let address = block.address;
+        Ok(Self::over(Memory::PrivateOnGpu(Arc::new(block.into())), address, packed, device))
+    }
+
+    /// The `layout` at `offset` bytes into this tensor of bytes, if it fits.
+    pub(crate) fn view(&self, offset: usize, layout: Layout) -> Option<Self> {
+        let end =
+            offset.checked_add_signed(layout.extent().start).and(offset.checked_add_signed(layout.extent().end))?;
+        (end <= self.layout.nbytes()).then(|| Self { address: self.address + offset, layout, ..self.clone() })
+    }
+
+    /// An unwritten tensor in this process's own host memory.
     pub(super) fn private(packed: Layout) -> Self {
         let buffer = Arc::new_uninit_slice(packed.nbytes() + ALIGN - 1);
         let address = (buffer.as_ptr() as usize).next_multiple_of(ALIGN);
@@ -253,10 +276,10 @@ impl Tensor {
     }
 
     /// Page-locks the host segment that it lies in, with the context of GPU `index`, so that copies
-    /// to any GPU run at full speed. It does nothing to a tensor that is not in a host segment.
+    /// to any GPU run at full speed. It does nothing to a tensor that is not in a host segment, or if the driver refuses.
     pub fn pin(&self, index: u32, wait: &Wait<'_>) -> Result<()> {
         match (self.block().filter(|_| self.device == Device::Cpu), Device::Cuda(index).gpu(wait)?) {
-            (Some(block), Some(gpu)) => block.hold().pin(gpu, wait),
+            (Some(block), Some(gpu)) => block.hold().pin_if_possible(gpu, wait),
             _ => Ok(()),
         }
     }

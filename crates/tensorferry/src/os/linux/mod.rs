@@ -30,6 +30,29 @@ pub(crate) const CUDA_HANDLE_TYPE: u32 = 1;
 /// What the driver writes when it exports a [`Handle`].
 pub(crate) type CudaHandle = std::ffi::c_int;
 
+/// Whether this is WSL2, whose GPUs are driven by Windows. A container there has no such variable, and may hide the device.
+pub(crate) fn has_windows_gpu_driver() -> bool {
+    std::env::var_os("WSL_DISTRO_NAME").is_some()
+        || std::path::Path::new("/dev/dxg").exists()
+        || rustix::system::uname().release().to_string_lossy().to_lowercase().contains("microsoft")
+}
+
+/// The most host memory that we pin. WSL2 may allow as little as 0.5 GB, and other libraries fail without their share.
+pub(crate) fn pin_budget() -> usize {
+    if has_windows_gpu_driver() { 256 << 20 } else { usize::MAX }
+}
+
+/// The limits of this system that a group can run into, by name.
+pub fn limits() -> Vec<(&'static str, u64)> {
+    let files = rustix::process::getrlimit(rustix::process::Resource::Nofile).maximum;
+    let limits = [
+        ("memory_bytes", Some(memory_limit())),
+        ("open_files", files),
+        ("pin_budget_bytes", has_windows_gpu_driver().then(|| pin_budget() as u64)),
+    ];
+    limits.into_iter().filter_map(|(name, limit)| Some((name, limit?))).collect()
+}
+
 /// Only Windows has attributes for GPU memory that is to be exported.
 pub(crate) fn cuda_handle_attributes() -> std::io::Result<*mut std::ffi::c_void> {
     Ok(std::ptr::null_mut())

@@ -153,10 +153,24 @@ impl Drop for Mapping {
     }
 }
 
-/// The machine's memory.
-pub(crate) fn memory_limit() -> u64 {
+fn status() -> MEMORYSTATUSEX {
     let mut status = MEMORYSTATUSEX { dwLength: size_of::<MEMORYSTATUSEX>() as u32, ..Default::default() };
     // SAFETY: the output is valid for a write, and has its length, so the call cannot fail.
     unsafe { GlobalMemoryStatusEx(&mut status) };
-    status.ullTotalPhys
+    status
+}
+
+/// The machine's memory.
+pub(crate) fn memory_limit() -> u64 {
+    status().ullTotalPhys
+}
+
+/// The limits of this system that a group can run into, by name.
+pub fn limits() -> Vec<(&'static str, u64)> {
+    vec![
+        ("memory_bytes", memory_limit()),
+        ("commit_limit_bytes", status().ullTotalPageFile),
+        ("commit_available_bytes", status().ullAvailPageFile),
+        ("pin_budget_bytes", super::pin_budget() as u64),
+    ]
 }

@@ -18,6 +18,7 @@ pub(crate) use fork::{fork_depth, on_fork, without_fork};
 pub(crate) use futex::{sleep_on, wake_all};
 pub(crate) use link::{Link, NO_HANDLE_CAUSE};
 pub(crate) use listener::Listener;
+pub use memory::limits;
 pub(crate) use memory::{
     COMMITS_UP_FRONT, Mapping, OUT_OF_COMMIT, create_memory, is_out_of_commit, memory_limit, page_size, reserve_memory,
 };
@@ -37,6 +38,15 @@ pub(crate) const CUDA_DRIVER: &str = "nvcuda.dll";
 pub(crate) const CUDA_HANDLE_TYPE: u32 = 2;
 /// What the driver writes when it exports a [`Handle`].
 pub(crate) type CudaHandle = isize;
+
+pub(crate) fn has_windows_gpu_driver() -> bool {
+    true
+}
+
+/// The most host memory that we pin. The driver may pin about half of the RAM, and other libraries fail without their share.
+pub(crate) fn pin_budget() -> usize {
+    (memory_limit() / 8) as usize
+}
 
 /// The number by which foreign code knows `handle`.
 pub fn raw_handle(handle: &Handle) -> isize {
