@@ -32,6 +32,22 @@ def test_lending_to_numpy_makes_a_storage_unresizable():
     assert not tensor.untyped_storage().resizable()
 
 
+def test_a_lazy_clone_keeps_the_memory_that_sharing_leaves():
+    tensor = torch.ones(4)
+    address, clone = tensor.numpy().ctypes.data, seams.lazy_clone(tensor)
+    tensor.share_memory_().add_(1)
+    assert clone.data_ptr() == address != tensor.data_ptr() and clone.tolist() == [1] * 4
+
+
+def test_subclasses_can_be_kept_from_intercepting_calls():
+    with seams.as_plain_tensors():
+        assert torch.nn.UninitializedParameter().untyped_storage().nbytes() == 0
+
+
+def test_lazy_zeros_are_recognised():
+    assert seams.is_lazy_zero(torch._efficientzerotensor(2)) and not seams.is_lazy_zero(torch.zeros(2))
+
+
 def test_pytorchs_shared_memory_has_a_descriptor_that_maps_again():
     storage = torch.ones(4, dtype=torch.uint8).untyped_storage()
     assert not seams.is_shared_by_torch(storage)

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any
 from . import _captures, _helpers, _native, _tickets, cuda
 from ._asarray import asarray
 from ._errors import CudaError, DeviceUnavailable, HandleExpired, KeeperLost, MessageLost
-from ._native import Queue, Tensor, stats, trim
+from ._native import Queue, Tensor, trim
 from ._share import share
 from ._shared_list import SharedList
+from ._stats import stats
 from ._tensor import empty
 
 if TYPE_CHECKING:

@@ -5,6 +5,7 @@ begin unseen.
 """
 
 import functools
+import gc
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
@@ -22,6 +23,20 @@ _CAPTURERS = {
 
 # The ids of the graphs and streams that are capturing.
 _capturing: set[int] = set()
+_has_begun = False
+
+
+def any_graph() -> bool:
+    """Whether this process has begun a capture. A graph records addresses, so its tensors must not move."""
+    return _has_begun or _has_older_graph()
+
+
+@functools.cache
+def _has_older_graph() -> bool:
+    """Whether PyTorch has a graph that may have been captured before this package was imported."""
+    modules = {name: sys.modules[name] for name in _CAPTURERS if name.startswith("torch") and name in sys.modules}
+    classes = tuple(getattr(module, cls, ()) for name, module in modules.items() for cls in _CAPTURERS[name][0])
+    return any(issubclass(type(obj), classes) for obj in gc.get_objects())
 
 
 def _finish(capturer: object) -> None:
@@ -33,6 +48,8 @@ def _finish(capturer: object) -> None:
 def _beginning(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def begin(self: object, *args: Any, **kwargs: Any) -> Any:
+        global _has_begun
+        _has_begun = True
         if id(self) in _capturing:
             return method(self, *args, **kwargs)
         _capturing.add(id(self))

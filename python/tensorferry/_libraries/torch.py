@@ -1,5 +1,7 @@
 """Torch tensors that are more than their bytes, and storages."""
 
+import os
+import weakref
 from typing import Any
 
 import torch
@@ -8,6 +10,8 @@ from torch.multiprocessing import reductions
 from .. import _native
 from .._native import Tensor
 from . import torch_memory, torch_seams
+from .torch_memory import flip
+from .torch_views import is_dense
 
 ARRAY = torch.Tensor
 SENT = (torch.Tensor, torch.UntypedStorage, torch.TypedStorage)
@@ -17,9 +21,12 @@ share = torch_memory.share
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _SPARSE = {torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc}
 
+# The storages in PyTorch's shared memory that have been sent or received, by file. Each is mapped once.
+_mapped: weakref.WeakValueDictionary[tuple[int, int], torch.UntypedStorage] = weakref.WeakValueDictionary()
+
 
 def wrap(tensor: torch.Tensor, copy: bool | None) -> Tensor:
-    if not torch_memory.is_dense(tensor) or str(tensor.dtype).removeprefix("torch.") not in _native.dtype_names():
+    if not is_dense(tensor) or str(tensor.dtype).removeprefix("torch.") not in _native.dtype_names():
         raise TypeError(f"cannot wrap a {torch_memory.describe(tensor)}")
     if copy is False and (tensor.is_conj() or tensor.is_neg()):
         raise ValueError("a conjugate or negative view must be copied to be wrapped, but copy=False")
@@ -33,24 +40,19 @@ def reduce(obj: torch.Tensor | torch.UntypedStorage | torch.TypedStorage) -> Any
         return _reduce_storage(obj)
     if type(obj) is torch.Tensor and obj.layout in _SPARSE:
         return _reduce_sparse(obj)
-    is_dense = type(obj) is torch.Tensor and torch_memory.is_dense(obj) and not obj.is_quantized
-    if not is_dense or any(getattr(obj, "names", ())) or torch_memory.is_shared_by_torch(obj.untyped_storage()):
+    is_plain = type(obj) is torch.Tensor and torch_memory.is_shareable(obj)
+    if not is_plain or any(getattr(obj, "names", ())) or torch_memory.is_shared_by_torch(obj.untyped_storage()):
         # PyTorch's own pickling, which comes back here for the tensors and storages inside.
         return obj.__reduce_ex__(5)
     # Autograd's lazy zeros have no memory until they are cloned.
     data = obj.detach() if obj.data_ptr() or not obj.numel() else obj.detach().clone()
-    raw = _flip(data, data.is_conj(), data.is_neg())
+    raw = flip(data, data.is_conj(), data.is_neg())
     raw = raw.view(_INTEGERS.get(obj.element_size(), obj.dtype))
     return _rebuild, (_native.wrap_array(raw), obj.dtype, data.is_conj(), data.is_neg(), obj.requires_grad, vars(obj))
 
 
-def _flip(tensor: torch.Tensor, conj: bool, neg: bool) -> torch.Tensor:
-    tensor = tensor.conj() if conj else tensor
-    return torch_seams.flip_neg(tensor) if neg else tensor
-
-
 def _rebuild(raw: Tensor, dtype: torch.dtype, conj: bool, neg: bool, grad: bool, state: dict[str, Any]) -> torch.Tensor:
-    tensor = _flip(raw.torch().view(dtype), conj, neg).detach().requires_grad_(grad)
+    tensor = flip(raw.torch().view(dtype), conj, neg).detach().requires_grad_(grad)
     vars(tensor).update(state)
     return tensor
 
@@ -82,11 +84,29 @@ def _reduce_storage(storage: torch.UntypedStorage) -> Any:
         return storage.__reduce_ex__(5)
     if not torch_memory.is_shared_by_torch(storage):
         return torch_memory.storage_over, (torch_memory.wrap_storage(storage),)
+    handle = handle_of(storage)
+    return reductions.reduce_storage(storage) if handle is None else (map_storage, handle)
+
+
+def handle_of(storage: torch.UntypedStorage) -> tuple[_native.Handle, int] | None:
+    """The arguments of `map_storage` for a storage in PyTorch's shared memory, unless that is a named file."""
     descriptor = torch_seams.shared_descriptor(storage)
     if descriptor is None:
-        return reductions.reduce_storage(storage)
-    return _map_storage, (_native.Handle(descriptor), storage.nbytes())
+        return None
+    _mapped[_file_of(descriptor)] = storage
+    return _native.Handle(descriptor), storage.nbytes()
 
 
-def _map_storage(handle: _native.Handle, size: int) -> Any:
-    return torch_seams.map_descriptor(handle.fileno(), size)
+def _file_of(descriptor: int) -> tuple[int, int]:
+    status = os.fstat(descriptor)
+    return status.st_dev, status.st_ino
+
+
+def map_storage(handle: _native.Handle, size: int) -> torch.UntypedStorage:
+    file = _file_of(handle.fileno())
+    storage = _mapped.get(file)
+    # A change of sharing strategy moves a storage on, and its file's number may then be used again.
+    descriptor = None if storage is None else torch_seams.shared_descriptor(storage)
+    if storage is None or descriptor is None or _file_of(descriptor) != file:
+        storage = _mapped[file] = torch_seams.map_descriptor(handle.fileno(), size)
+    return storage

@@ -2,10 +2,10 @@
 
 import collections
 import copy
-import gc
+import time
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -13,16 +13,11 @@ import torch
 
 from .. import _native
 from .._native import Tensor
-from . import alias_through_multiprocessing, torch_seams
+from . import alias_through_multiprocessing, torch_seams, torch_views
+from .torch_views import is_dense
 
-
-def is_dense(tensor: torch.Tensor) -> bool:
-    """Whether it is a strided view of one storage on the host or a CUDA GPU."""
-    is_strided = tensor.layout is torch.strided and not tensor.is_nested and (tensor.is_cpu or tensor.is_cuda)
-    return is_strided and torch_seams.has_storage(tensor) and type(tensor).__torch_dispatch__ is _PLAIN_DISPATCH
-
-
-_PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
+# Far longer than a thread needs to finish making a view.
+_LATECOMER_SECONDS = 2
 
 
 def is_shared_by_torch(storage: torch.UntypedStorage) -> bool:
@@ -31,8 +26,24 @@ def is_shared_by_torch(storage: torch.UntypedStorage) -> bool:
     return is_shared and torch_seams.shared_descriptor(storage) != -1
 
 
+def bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def view_of(
+    storage: torch.UntypedStorage, dtype: torch.dtype, offset: Any, shape: Sequence[int], strides: Sequence[int]
+) -> torch.Tensor:
+    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, shape, strides)
+
+
+def flip(tensor: torch.Tensor, conj: bool, neg: bool) -> torch.Tensor:
+    """A view with the conjugate and negative bits toggled as asked."""
+    tensor = tensor.conj() if conj else tensor
+    return torch_seams.flip_neg(tensor) if neg else tensor
+
+
 def wrap_storage(storage: torch.UntypedStorage) -> Tensor:
-    return _native.wrap_array(torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage))
+    return _native.wrap_array(bytes_of(storage))
 
 
 def storage_over(memory: Tensor) -> torch.UntypedStorage:
@@ -44,6 +55,11 @@ def mark_shared(storage: torch.UntypedStorage) -> None:
     itself = weakref.ref(storage)
     vars(storage).update(is_shared=_yes, share_memory_=lambda *_args, **_kwargs: itself())
     alias_through_multiprocessing()
+
+
+def is_marked(storage: torch.UntypedStorage) -> bool:
+    """A quick sign that it needs no move. An empty storage may be marked, and can then still grow."""
+    return "is_shared" in vars(storage) and not storage.resizable()
 
 
 def _yes() -> bool:
@@ -74,24 +90,35 @@ def is_shareable(tensor: torch.Tensor) -> bool:
     return is_dense(tensor) and not tensor.is_quantized
 
 
-def move(tensors: list[torch.Tensor], *, leave_aliases: bool) -> set[torch.UntypedStorage]:
+def move(
+    tensors: list[torch.Tensor], *, leave_aliases: bool, in_passing: bool = False, rationed: bool = False
+) -> set[torch.UntypedStorage]:
     """Moves the tensors' storages into shared memory, with all their views, and returns those that must stay.
 
     With `leave_aliases` none must: as when PyTorch shares a tensor, a NumPy alias keeps the old memory.
+    `in_passing` says that the user asked only for a send. The move then waits for every stream,
+    since any may be using the old memory. `rationed` limits the time spent looking for views.
     """
-    families: dict[torch.UntypedStorage, dict[int, torch.Tensor]] = {}
+    families: torch_views.Families = {}
     for tensor in tensors:
         relatives = [tensor, base] if (base := torch_seams.base(tensor)) is not None else [tensor]
         storage = tensor.untyped_storage()
         families.setdefault(storage, {}).update((id(t), t) for t in relatives if t.untyped_storage() is storage)
-    moving = {storage: family for storage, family in families.items() if not _share_where_it_is(storage)}
-    _add_other_views({storage: family for storage, family in moving.items() if leave_aliases or storage.resizable()})
+    moving = {storage: family for storage, family in families.items() if not share_where_it_is(storage)}
+    hopeful = {storage: family for storage, family in moving.items() if leave_aliases or has_known_users(storage)}
+    torch_views.complete(hopeful, rationed=rationed)
     stuck = {storage for storage, family in moving.items() if not _leaves_nothing_behind(storage, [*family.values()])}
-    for storage in moving.keys() - (() if leave_aliases else stuck):
-        shared = _repoint(storage, [*moving[storage].values()])
+    leaving = moving.keys() - (() if leave_aliases else stuck)
+    for gpu in {storage.device for storage in leaving if in_passing and storage.is_cuda}:
+        torch.cuda.synchronize(gpu)
+    for storage in leaving:
+        shared = storage_over(wrap_storage(storage)._share())
+        _repoint(shared, moving[storage].values())
         if storage in stuck:
             # An alias may have reached the old memory through one of the tensors that have left it.
             vars(shared)["_tensorferry_previous"] = storage
+        else:
+            _repoint_latecomers(storage, shared)
     return set() if leave_aliases else stuck
 
 
@@ -116,7 +143,8 @@ def describe(tensor: torch.Tensor) -> str:
     return f"{type(tensor).__name__} of {tensor.dtype} with layout {tensor.layout} on {tensor.device}"
 
 
-def _share_where_it_is(storage: torch.UntypedStorage) -> bool:
+def share_where_it_is(storage: torch.UntypedStorage) -> bool:
+    """Makes it shared if that needs no move, and says whether it is."""
     if is_shared_by_torch(storage):
         return True
     memory = wrap_storage(storage)
@@ -128,11 +156,18 @@ def _share_where_it_is(storage: torch.UntypedStorage) -> bool:
     return True
 
 
-def _leaves_nothing_behind(storage: torch.UntypedStorage, family: list[torch.Tensor]) -> bool:
+def has_known_users(storage: torch.UntypedStorage) -> bool:
+    """Whether only its tensors can be using its memory."""
     # A storage is resizable if PyTorch allocated it and never lent it to NumPy. Of the others, we
     # know the users of a small received one: the storage itself, and its attribute.
+    if storage.resizable():
+        return not (storage.is_cuda and torch_seams.is_exported(storage))
     memory = getattr(storage, "_tensorferry_memory", None)
-    if not (storage.resizable() or (memory is not None and memory._private_users() == 2)):
+    return memory is not None and memory._private_users() == 2
+
+
+def _leaves_nothing_behind(storage: torch.UntypedStorage, family: list[torch.Tensor]) -> bool:
+    if not has_known_users(storage):
         return False
     # A reference from C++ that is not a view's may be a DLPack export's, unless it can be autograd's.
     views = collections.Counter(id(torch_seams.base(tensor)) for tensor in family)
@@ -140,21 +175,28 @@ def _leaves_nothing_behind(storage: torch.UntypedStorage, family: list[torch.Ten
     return torch_seams.storage_users(storage) == len(family) and not any(is_exported)
 
 
-def _add_other_views(families: dict[torch.UntypedStorage, dict[int, torch.Tensor]]) -> None:
-    """Looks through the interpreter for the views that the caller did not pass, if any storage has some."""
-    if any(torch_seams.storage_users(storage) > len(family) for storage, family in families.items()):
-        for obj in gc.get_objects():
-            if issubclass(type(obj), torch.Tensor) and is_dense(obj) and obj.untyped_storage() in families:
-                families[obj.untyped_storage()][id(obj)] = obj
-
-
-def _repoint(storage: torch.UntypedStorage, family: list[torch.Tensor]) -> torch.UntypedStorage:
-    """Points the tensors at a shared copy of their storage."""
-    shared = storage_over(wrap_storage(storage)._share())
+def _repoint(storage: torch.UntypedStorage, family: Iterable[torch.Tensor]) -> None:
     for tensor in family:
         with torch.inference_mode(tensor.is_inference()):
-            moved = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
-            moved.set_(shared, tensor.storage_offset(), tensor.shape, tensor.stride())
-            moved = moved.conj() if tensor.is_conj() else moved
-            tensor.data = torch_seams.flip_neg(moved) if tensor.is_neg() else moved
-    return shared
+            moved = view_of(storage, tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride())
+            moved, names = flip(moved, tensor.is_conj(), tensor.is_neg()), getattr(tensor, "names", ())
+            tensor.data = moved.rename(*names) if any(names) else moved  # type: ignore[attr-defined]
+
+
+def _repoint_latecomers(old: torch.UntypedStorage, new: torch.UntypedStorage) -> None:
+    """Takes along the views that another thread has made meanwhile, as a pool's caller does while the pool sends."""
+    deadline = time.monotonic() + _LATECOMER_SECONDS
+    while torch_seams.storage_users(old):
+        if time.monotonic() > deadline:
+            warnings.warn(
+                "another thread made a view or an export of a tensor while it was being shared, and that one keeps "
+                "the old memory; share the tensor first, with tensorferry.share()",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+            return
+        # A view that is still being made is no object yet.
+        time.sleep(0.001)
+        late: torch_views.Families = {old: {}}
+        torch_views.complete(late)
+        _repoint(new, late[old].values())

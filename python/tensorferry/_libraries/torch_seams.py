@@ -1,12 +1,16 @@
 """Every private name of PyTorch that moving tensors relies on. `tests/test_torch_seams.py` checks each."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 
 # Unbound, because a storage that is shared through us answers for itself.
 is_shared_by_torch: Callable[[torch.UntypedStorage], bool] = torch._C.StorageBase.is_shared
+
+# A context in which subclasses do not intercept calls. A lazy module's parameter would refuse nearly all.
+as_plain_tensors: Callable[[], AbstractContextManager[None]] = torch._C.DisableTorchFunctionSubclass
 
 
 def for_native_code() -> tuple[object, object]:
@@ -37,6 +41,20 @@ def storage_users(storage: torch.UntypedStorage) -> int:
 def tensor_users(tensor: torch.Tensor) -> int:
     """How many references C++ has to `tensor`: those of views, of autograd and of DLPack exports."""
     return tensor._use_count() - 1
+
+
+def is_exported(storage: torch.UntypedStorage) -> bool:
+    """Whether a CUDA storage is more than the allocator's memory, as it is once PyTorch has sent it to a process."""
+    return not torch._C._has_Standard_Deleter(storage._cdata)
+
+
+def is_lazy_zero(tensor: torch.Tensor) -> bool:
+    return tensor._is_zerotensor()
+
+
+def lazy_clone(tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor that keeps this one's memory at its address, whatever becomes of this one's storage."""
+    return torch._lazy_clone(tensor)
 
 
 def coo_parts(tensor: torch.Tensor) -> list[torch.Tensor]:

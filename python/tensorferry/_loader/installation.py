@@ -1,4 +1,4 @@
-"""Running PyTorch's own DataLoader on our engine."""
+"""Running PyTorch's own DataLoader on our engine, and its multiprocessing on ours."""
 
 import multiprocessing
 from typing import Any
@@ -11,10 +11,16 @@ _KEY = "tensorferry.install"
 
 
 class _Installation:
-    """Kept where `multiprocessing` hands it down to every child. Unpickling it imports this module."""
+    """Kept where `multiprocessing` hands it down to every child. Unpickling it installs us there."""
 
     def __init__(self, options: Options) -> None:
+        from ..multiprocessing import _takeover
+
         self.options = options
+        _takeover.begin()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Installation, (self.options,)
 
 
 def _inherited() -> dict[str, Any]:
@@ -22,9 +28,9 @@ def _inherited() -> dict[str, Any]:
 
 
 def install(**defaults: Any) -> None:
-    """Makes every `torch.utils.data.DataLoader` use our workers, here and in `multiprocessing` children.
+    """Makes `torch.utils.data.DataLoader` and `torch.multiprocessing` run on us, here and in child processes.
 
-    This reaches code that builds its own loaders. `defaults` are the options that PyTorch lacks:
+    This reaches code that builds its own loaders and queues. `defaults` are the loader's options that PyTorch lacks:
     `device`, `seed_per_sample`, `max_restarts` and `on_error`.
     """
     if not HAS_TORCH:
@@ -33,8 +39,11 @@ def install(**defaults: Any) -> None:
 
 
 def uninstall() -> None:
-    """Undoes `install` for the iterators that are made from now on."""
+    """Undoes `install` for the iterators, queues and processes that are made from now on."""
+    from ..multiprocessing import _takeover
+
     _inherited().pop(_KEY, None)
+    _takeover.end()
 
 
 def _iterator_for(loader: Any) -> Iterator | None:
