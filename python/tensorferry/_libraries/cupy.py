@@ -42,4 +42,5 @@ def reduce(array: Any) -> Any:
 
 
 def share(arrays: list[Any]) -> list[Any]:
-    return [array if wrap(array).is_shared() else _view(wrap(array)._share(), *_description(array)) for array in arrays]
+    pairs = ((array, wrap(array)) for array in arrays)
+    return [array if tensor.is_shared() else _view(tensor._share(), *_description(array)) for array, tensor in pairs]

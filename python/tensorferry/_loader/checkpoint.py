@@ -121,17 +121,17 @@ def _fit_fetchers(state: dict[str, Any], settings: Settings) -> dict[str, Any] |
     fetchers, is_midway = state["fetchers"], state["epoch"] is not None
     if fetchers["workers"] == settings.workers:
         return dict(fetchers)
-    own = [randomness.plain(saved) for saved in fetchers["states"] if saved and "dataset" in saved]
+    own = [saved for saved in fetchers["states"] if saved and "dataset" in saved]
     has_own_randomness = not settings.options.seed_per_sample and (is_midway or fetchers["workers"] > 0)
     if (
         has_own_randomness
         or (settings.recipe.is_iterable and (is_midway or own))
-        or any(each != own[0] for each in own)
+        or any(randomness.plain(each) != randomness.plain(own[0]) for each in own)
     ):
         remedy = "use that many" + ", or save with seed_per_sample=True" * has_own_randomness
         reason = f"the data depends on the {fetchers['workers']} that the state was saved with"
         raise ValueError(f"cannot resume with {settings.workers} workers: {reason}; {remedy}")
-    shared = next((saved for saved in fetchers["states"] if saved and "dataset" in saved), None)
+    shared = own[0] if own else None
     if not is_midway and shared is None:
         return None
     return {**fetchers, "workers": settings.workers, "states": [shared] * max(settings.workers, 1)}

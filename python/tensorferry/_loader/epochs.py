@@ -40,7 +40,7 @@ def _workers(settings: Settings, fetchers: Any) -> tuple[list[dict[str, Any] | N
 
 def _new(engine: Engine, settings: Settings, fetchers: Any, previous: Epoch | None) -> Epoch:
     pipe = chosen.pipe_settings(settings.recipe.dataset, settings.generator)
-    sampling = Sampling(settings.sources, None)
+    sampling = Sampling(settings.sources)
     if settings.options.seed_per_sample:
         if engine.seed is None:
             engine.seed = chosen.draw_seed(settings.generator)
@@ -64,7 +64,7 @@ def _new(engine: Engine, settings: Settings, fetchers: Any, previous: Epoch | No
 
 
 def _resumed(state: dict[str, Any], settings: Settings) -> Epoch:
-    progress, fetchers, sampling = state["epoch"], state["fetchers"], Sampling(settings.sources, None)
+    progress, fetchers, sampling = state["epoch"], state["fetchers"], Sampling(settings.sources)
     key = state["epochs_begun"] - 1, state["seed"], progress["pipe"] and tuple(progress["pipe"])
     base_seed = fetchers["base_seed"] if fetchers else chosen.draw_seed(None)
     if settings.recipe.is_iterable:

@@ -98,7 +98,7 @@ class DataLoader(chosen.Loader[T_co]):
         Raises `ValueError` if they would differ. After an epoch's last batch, the next epoch follows.
         """
         self._engine.loaded = checkpoint.load(state, Settings(self, self._engine.options))
-        chosen.forget_iterator(self)
+        self._iterator = None
 
     def stats(self) -> dict[str, Any]:
         """Where the time has gone, over all epochs so far.

@@ -144,10 +144,6 @@ def _unchanged(value: Any) -> Any:
     return value
 
 
-def forget_iterator(loader: Any) -> None:
-    loader._iterator = None
-
-
 def describe(loader: Any) -> tuple[bool, Any, None]:
     return loader.is_iterable, loader.sampler if loader.batch_sampler is None else loader.batch_sampler, None
 

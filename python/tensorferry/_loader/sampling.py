@@ -100,9 +100,10 @@ class Sources:
 
 
 class Sampling:
-    def __init__(self, sources: Sources, private: randomness.State | None) -> None:
-        """With `private`, the sampler sees that state of the global generators in place of the process's."""
-        self.sources, self.private = sources, private
+    def __init__(self, sources: Sources) -> None:
+        self.sources = sources
+        # If set, the sampler sees this state of the global generators in place of the process's.
+        self.private: randomness.State | None = None
         self.iterator: Any = None
         self.drawn = self.checksum = 0
         self.is_exhausted = False

@@ -51,10 +51,6 @@ def replace_iterators(choose: Callable[[Any], Any]) -> None:
     Loader._get_iterator = get_iterator  # type: ignore[assignment]
 
 
-def forget_iterator(loader: Any) -> None:
-    loader._iterator = None
-
-
 def describe(loader: Any) -> tuple[bool, Any, int | None]:
     """Whether the dataset is iterable, the sampler of index batches, and the length that the dataset has claimed."""
     is_iterable = loader._dataset_kind == dataloader._DatasetKind.Iterable
