@@ -3,6 +3,7 @@
 import sys
 
 from . import _native
+from ._os import system
 
 _PRELUDE = """\
 import sys
@@ -15,6 +16,6 @@ loader.exec_module(native)
 
 def command(statement: str) -> list[str]:
     """The command that runs `statement`, with the module as `native`. A frozen program has none."""
-    if not sys.executable or getattr(sys, "frozen", False):
+    if not system.interpreter() or getattr(sys, "frozen", False):
         return []
-    return [sys.executable, "-I", "-S", "-c", _PRELUDE + statement, _native.__file__]
+    return [system.interpreter(), "-I", "-S", "-c", _PRELUDE + statement, _native.__file__]

@@ -1,7 +1,7 @@
 """Pickling queues and shared tensors by reference, for routes other than our own queues.
 
 A pickle holds a ticket, which can be opened once. When `multiprocessing` is starting a child, the
-child also inherits a bearer: a descriptor that keeps the group and the tickets alive until the
+child also inherits a bearer: a handle that keeps the group and the tickets alive until the
 child has unpickled its arguments, or has died.
 """
 
@@ -11,6 +11,7 @@ from multiprocessing import context, reduction
 from typing import Any
 
 from . import _native, _tensor
+from ._os import system
 
 
 class _Inheritance:
@@ -20,11 +21,7 @@ class _Inheritance:
         self.bearer = bearer
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _inherit, (reduction.DupFd(self.bearer.fileno()),)
-
-
-def _inherit(descriptor: Any) -> _native.Handle:
-    return _native.Handle(descriptor.detach(), take=True)
+        return system.inherit, (system.bequeath(self.bearer.fileno()),)
 
 
 def _open(_bearer: object, ticket: str) -> Any:
@@ -35,9 +32,7 @@ def reduce(obj: _native.Queue[Any] | _native.Tensor) -> tuple[Any, ...]:
     popen: Any = context.get_spawning_popen()
     if popen is None:
         return _open, (None, _native.issue_ticket(obj, None)[0])
-    # Every start method assigns `sentinel` as soon as the child has its descriptors. Keeping the
-    # bearers there until then closes this process's copies at exactly that moment.
-    inheritances: dict[_native.Bearer, _Inheritance] = vars(popen).setdefault("sentinel", {})
+    inheritances = system.kept_for_child(popen)
     ticket, bearer = _native.issue_ticket(obj, list(inheritances))
     assert bearer is not None
     return _open, (inheritances.setdefault(bearer, _Inheritance(bearer)), ticket)

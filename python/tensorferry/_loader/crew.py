@@ -3,15 +3,13 @@
 import contextlib
 import os
 import queue
-import select
-import signal
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from multiprocessing.process import BaseProcess
 from typing import Any
 
 from .. import _native, _tensor
+from .._os import system
 from . import worker
 from .failure import Failure, brief
 from .fetch import EpochKey, check_resumable
@@ -38,6 +36,7 @@ class Task:
 class _Member:
     post: worker.Post
     saved: dict[str, Any] | None
+    stacks: system.StackLine | None
     process: BaseProcess | None = None
     changes: dict[str, Any] = field(default_factory=dict)
 
@@ -56,7 +55,6 @@ class Crew:
         self.orders: _native.Queue[Any] | None = _native.Queue() if shares_orders else None
         self.board_tensor = _tensor.empty(job.workers, "int64")
         self.board = memoryview(self.board_tensor)
-        self.stacks, self.stacks_for_workers = (_native.Handle(end, take=True) for end in os.pipe())
         # By number: the tasks that have not been answered, each with its epoch.
         self.unanswered: dict[int, tuple[Task, EpochKey]] = {}
         self.last_number = 0
@@ -66,20 +64,22 @@ class Crew:
 
     def _new_member(self, index: int, saved: dict[str, Any] | None) -> _Member:
         inbox, outcomes = _native.Queue[Any](), _native.Queue[Any]()
-        inbox.put((self.stacks_for_workers, saved, self.shipment))
+        stacks = system.StackLine() if self.job.has_timeout else None
+        inbox.put((stacks and stacks.far, saved, self.shipment))
         self.board[index] = worker.STARTING
         orders = inbox if self.orders is None else self.orders
-        return _Member(worker.Post(index, self.owner, inbox, orders, outcomes, self.reports, self.board_tensor), saved)
+        post = worker.Post(index, self.owner, inbox, orders, outcomes, self.reports, self.board_tensor)
+        return _Member(post, saved, stacks)
 
     def start_more(self) -> None:
         """Starts workers side by side. More interpreters than cores would only delay the first batch."""
         waiting = [member for member in self.members if member.process is None]
         if waiting and self.method != "fork":
             starting = self.board.tolist().count(worker.STARTING) - len(waiting)
-            del waiting[max(len(os.sched_getaffinity(0)) - starting, 0) :]
+            del waiting[max(system.cores() - starting, 0) :]
         for member in waiting:
             arguments = member.post, self.job if self.method == "fork" else None, self.inherited
-            with _shielded_from_ctrl_c(self.method):
+            with system.starting_worker(self.method):
                 process = self.context.Process(target=worker.run, args=arguments, daemon=True)
                 process.start()
                 member.process = process
@@ -122,12 +122,7 @@ class Crew:
     def obituary(self, index: int) -> str:
         process = self.members[index].process
         assert process is not None and process.exitcode is not None
-        if process.exitcode >= 0:
-            cause = f"with exit code {process.exitcode}"
-        else:
-            names = {each.value: each.name for each in signal.Signals}
-            cause = f"killed by signal {names.get(-process.exitcode, -process.exitcode)}"
-            cause += " (often the system's answer to running out of memory)" * (process.exitcode == -signal.SIGKILL)
+        cause = system.describe_exit(process.exitcode)
         return f"DataLoader worker {index} (pid {process.pid}) exited unexpectedly, {cause}, {self._activity(index)}"
 
     def _activity(self, index: int) -> str:
@@ -161,14 +156,15 @@ class Crew:
         return "".join(f"\nWorker {index}, {self._activity(index)}:\n{self._stack(index)}" for index in suspects)
 
     def _stack(self, index: int) -> str:
-        process, text, patience = self.members[index].process, b"", _STACK_SECONDS
+        process, line = self.members[index].process, self.members[index].stacks
         if process is None or process.pid is None or self.board[index] == worker.STARTING:
             return "(it has not finished importing the main module)"
-        os.kill(process.pid, worker.STACK_SIGNAL)
-        poller = select.poll()
-        poller.register(self.stacks.fileno(), select.POLLIN)
-        while poller.poll(1000 * patience):
-            text, patience = text + os.read(self.stacks.fileno(), 1 << 16), _STACK_SECONDS / 20
+        if line is None:
+            return "(it was started before the loader had a timeout)"
+        line.ask(process.pid)
+        text = b""
+        while more := line.read(_STACK_SECONDS / 10 if text else _STACK_SECONDS):
+            text += more
         return text.decode(errors="replace") or "(it does not respond, so it may be stopped)"
 
     def end(self, at_once: bool = False) -> None:
@@ -199,18 +195,3 @@ def _drain(orders: "_native.Queue[Any]") -> None:
     with contextlib.suppress(queue.Empty):
         while True:
             orders.get_nowait()
-
-
-@contextlib.contextmanager
-def _shielded_from_ctrl_c(method: str) -> Iterator[None]:
-    """A child inherits the blocked signal, and so cannot print a traceback before it has set its own handler."""
-    if method != "fork":
-        # These would otherwise be started inside, and keep or undo the mask.
-        from multiprocessing import forkserver, resource_tracker
-
-        (forkserver if method == "forkserver" else resource_tracker).ensure_running()
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)

@@ -63,7 +63,9 @@ class Iterator(chosen.IteratorBase):
                 epoch.fetcher.begin(epoch.key)
             return
         if self.crew is None:
-            job = worker.Job(settings.recipe, settings.init_fn, epoch.base_seed, settings.workers)
+            job = worker.Job(
+                settings.recipe, settings.init_fn, epoch.base_seed, settings.workers, bool(settings.timeout)
+            )
             self.crew = Crew(job, settings.context, epoch.saved, settings.is_stateless, self.stats)
         for task in epoch.tasks:
             self.crew.order(task, epoch.key)

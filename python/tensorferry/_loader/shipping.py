@@ -44,7 +44,7 @@ def _importable_from_main() -> frozenset[str]:
     """The classes and functions that a spawned child gets by importing the main module."""
     main = sys.modules["__main__"]
     path, name = getattr(main, "__file__", None), getattr(getattr(main, "__spec__", None), "name", "")
-    if not path or not path.endswith(".py") or not Path(path).is_file() or name.rpartition(".")[2] == "__main__":
+    if not path or not path.endswith((".py", ".pyw")) or not Path(path).is_file() or name.split(".")[-1] == "__main__":
         return frozenset()
     return frozenset(_bound_on_import(ast.parse(Path(path).read_bytes())))
 

@@ -4,16 +4,16 @@ For each order it puts the batch or a `Failure` on its own queue, and then a rep
 that all workers share. A batch that cannot be rebuilt is thus still known by its task.
 """
 
-import faulthandler
+import contextlib
 import gc
 import pickle
-import signal
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from .. import _native
+from .._os import system
 from . import randomness
 from .backend import chosen
 from .failure import Failure, activity
@@ -22,8 +22,6 @@ from .fetch import Emptied, Exhausted, Fetcher, Recipe
 BATCH, ERROR, EXHAUSTED, EMPTIED = range(4)
 # On the board, in place of a task.
 STARTING, IDLE = 0, -1
-# Has a worker write its stack, even from inside native code. Programs are unlikely to use it themselves.
-STACK_SIGNAL = signal.SIGRTMAX - 1
 
 
 @dataclass
@@ -34,6 +32,7 @@ class Job:
     init_fn: Callable[[int], None] | None
     base_seed: int
     workers: int
+    has_timeout: bool
 
 
 @dataclass
@@ -42,23 +41,13 @@ class Post:
 
     index: int
     parent: int
-    # Brings the handle for stacks, the saved state and the shipment; and then the orders, unless those are shared.
+    # Brings the line for stacks, the saved state and the shipment; and then the orders, unless those are shared.
     inbox: "_native.Queue[Any]"
     orders: "_native.Queue[Any]"
     outcomes: "_native.Queue[Any]"
     reports: "_native.Queue[Any]"
     # For each worker, the task that it is on.
     board: _native.Tensor
-
-
-def _settle_in(post: Post, stacks: _native.Handle) -> None:
-    _native.die_with(post.parent)
-    # Ctrl-C reaches the whole process group, and the training process decides what it means.
-    signal.signal(signal.SIGINT, lambda *_: None)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
-    faulthandler.register(STACK_SIGNAL, stacks.fileno(), all_threads=True)
-    memoryview(post.board)[post.index] = IDLE
 
 
 class _Tracker:
@@ -87,8 +76,15 @@ def saved_state(changes: dict[str, Any]) -> dict[str, Any]:
 
 def run(post: Post, job: Job | None, inherited: list[Any]) -> None:
     stacks, saved, shipment = post.inbox.get()
-    _settle_in(post, stacks)
+    _native.die_with(post.parent)
+    system.settle_worker()
+    with contextlib.nullcontext() if stacks is None else system.answering(stacks):
+        _work(post, job, inherited, saved, shipment)
+
+
+def _work(post: Post, job: Job | None, inherited: list[Any], saved: dict[str, Any] | None, shipment: Any) -> None:
     board, where = memoryview(post.board), f"in DataLoader worker process {post.index}"
+    board[post.index] = IDLE
     try:
         if job is None:
             from . import shipping

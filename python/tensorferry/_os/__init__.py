@@ -1,0 +1,10 @@
+"""Everything that differs between operating systems. `posix.py` and `windows.py` have the same names."""
+
+import sys
+
+if sys.platform == "win32":
+    from . import windows as system
+else:
+    from . import posix as system
+
+__all__ = ["system"]
