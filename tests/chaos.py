@@ -4,10 +4,8 @@ python tests/chaos.py --kills 10000
 """
 
 import argparse
-import mmap
 import os
 import random
-import signal
 import time
 import zlib
 from queue import Empty
@@ -15,22 +13,32 @@ from queue import Empty
 import numpy as np
 
 import tensorferry as ferry
-from helpers import eventually, exit_code, fork
+from helpers import WINDOWS, eventually, exit_code, in_child, kill, system
 
 PRODUCERS = CONSUMERS = 3
 MESSAGES = 1 << 25  # for each producer
 LARGEST = 1 << 20
 
 
-def shared(shape, dtype):
-    """A record that survives kills without the library's help."""
-    return np.frombuffer(mmap.mmap(-1, int(np.prod(shape)) * np.dtype(dtype).itemsize), dtype).reshape(shape)
+class Record(np.ndarray):
+    """An array that children share, and that survives kills without the library's help."""
+
+    def __reduce_ex__(self, protocol):
+        return shared, (self.shape, self.dtype, self.memory)
+
+
+def shared(shape, dtype, memory=None):
+    memory = memory or system.shared_bytes(int(np.prod(shape)) * np.dtype(dtype).itemsize)
+    record = Record(shape, dtype, memory)
+    record.memory = memory
+    return record
 
 
 class Chaos:
     def __init__(self, seed, on_gpu):
         self.random, self.on_gpu = random.Random(seed), on_gpu
-        self.pool = np.random.default_rng(seed).integers(256, size=2 * LARGEST, dtype=np.uint8)
+        self.pool = shared(2 * LARGEST, np.uint8)
+        self.pool[:] = np.random.default_rng(seed).integers(256, size=2 * LARGEST, dtype=np.uint8)
         self.queue = ferry.Queue(maxsize=16)
         self.next = shared(PRODUCERS, np.int64)
         self.sent = shared((PRODUCERS, MESSAGES), np.uint8)
@@ -41,7 +49,7 @@ class Chaos:
         self.stopping = shared(2, np.uint8)
 
     def produce(self, me, choices):
-        pool = self.pool
+        pool = np.asarray(self.pool)
         if self.on_gpu:
             import torch
 
@@ -81,20 +89,23 @@ class Chaos:
         choices = random.Random(self.random.random())
         self.progress[index] = 0
         role, me = (self.produce, index) if index < PRODUCERS else (self.consume, index - PRODUCERS)
-        return fork(lambda: (ferry._native.die_with(os.getppid()), role(me, choices), ferry._native.finish_sends()))
+        parent = os.getpid()
+        return in_child(lambda: (ferry._native.die_with(parent), role(me, choices), ferry._native.finish_sends()))
 
     def run(self, kills):
         pids, consumers_killed = [self.start(index) for index in range(PRODUCERS + CONSUMERS)], 0
-        for kill in range(kills):
-            if self.on_gpu:
+        # Otherwise nearly every kill would hit a process that is not at work yet.
+        starts_slowly = self.on_gpu or WINDOWS
+        for count in range(kills):
+            if starts_slowly:
                 eventually(lambda: (self.progress > 0).sum() >= 3, seconds=60)
-            elif kill % 25 == 0:
+            elif count % 25 == 0:
                 before = self.progress.copy()
                 eventually(lambda before=before: (self.progress > before).all(), seconds=60)
             time.sleep(self.random.uniform(0, 0.01))
-            victim = self.random.choice(np.flatnonzero(self.progress > 0) if self.on_gpu else range(len(pids)))
-            os.kill(pids[victim], signal.SIGKILL)
-            assert exit_code(pids[victim]) == -signal.SIGKILL
+            victim = self.random.choice(np.flatnonzero(self.progress > 0) if starts_slowly else range(len(pids)))
+            kill(pids[victim])
+            assert exit_code(pids[victim]) == system.KILLED
             consumers_killed += victim >= PRODUCERS
             pids[victim] = self.start(victim)
         for role, group in enumerate([pids[:PRODUCERS], pids[PRODUCERS:]]):

@@ -4,16 +4,26 @@ import signal
 
 import pytest
 
+import reuse
 import tensorferry as ferry
-from helpers import eventually
+from helpers import THOROUGH, WINDOWS, eventually, system
+
+collect_ignore = [] if WINDOWS else ["test_windows.py"]
 
 
 def pytest_configure():
     # A shell ignores Ctrl-C for its background jobs, and their children would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    if WINDOWS:
+        system.kernel.SetConsoleCtrlHandler(None, False)
 
 
 def pytest_collection_modifyitems(items):
+    for item in items:
+        if WINDOWS and (mark := item.get_closest_marker("posix")):
+            item.add_marker(pytest.mark.skip(reason=f"Windows has no {mark.args[0]}"))
+        if not THOROUGH and item.get_closest_marker("thorough"):
+            item.add_marker(pytest.mark.skip(reason="runs with TENSORFERRY_TEST_THOROUGH=1"))
     needing = [item for item in items if item.get_closest_marker("gpu")]
     if needing:
         import torch
@@ -24,9 +34,20 @@ def pytest_collection_modifyitems(items):
                 item.add_marker(pytest.mark.skip(reason="this machine has no CUDA GPU"))
 
 
-@pytest.fixture(params=["fork", "spawn", "forkserver"])
+@pytest.fixture(params=multiprocessing.get_all_start_methods())
 def context(request):
     return multiprocessing.get_context(request.param)
+
+
+def pytest_sessionfinish():
+    reuse.end_interpreters()
+
+
+@pytest.fixture
+def quick_workers(monkeypatch):
+    """Where there is no fork, has loaders that name no start method reuse interpreters for their workers."""
+    if WINDOWS:
+        monkeypatch.setattr(multiprocessing.context._default_context, "_actual_context", reuse.Reusing())
 
 
 @pytest.fixture(autouse=True)
@@ -39,6 +60,7 @@ def nothing_left(request):
 
     def collected():
         gc.collect()
+        reuse.collect_garbage()
         return in_use() <= before
 
     before, failures = in_use(), request.session.testsfailed

@@ -3,19 +3,23 @@
 import ctypes
 import functools
 import os
+import struct
 from contextlib import contextmanager
 from ctypes import byref, c_int, c_uint64
 
 import numpy as np
 
 import tensorferry as ferry
+from helpers import WINDOWS, system
 
-USLEEP = ctypes.cast(ctypes.CDLL(None).usleep, ctypes.c_void_p).value
+HANDLE_TYPE = 2 if WINDOWS else 1
+# An OBJECT_ATTRIBUTES with nothing but its length.
+ATTRIBUTES = (c_uint64 * 6)(48)
 
 
 @functools.cache
 def library():
-    return ctypes.CDLL(os.environ.get("TENSORFERRY_CUDA_DRIVER", "libcuda.so.1"))
+    return ctypes.CDLL(os.environ.get("TENSORFERRY_CUDA_DRIVER", system.DRIVER))
 
 
 def status(name, *arguments):
@@ -47,12 +51,18 @@ def context(gpu=0):
         make("cuCtxPopCurrent_v2")
 
 
+def create(size, gpu=0):
+    """Memory that can be exported."""
+    properties = struct.pack("4iQ8x", 1, HANDLE_TYPE, 1, gpu, ctypes.addressof(ATTRIBUTES) if WINDOWS else 0)
+    return make("cuMemCreate", size, properties, 0)
+
+
 def new_stream():
     return make("cuStreamCreate", 1)
 
 
 def delay(stream=0, seconds=0.3):
-    call("cuLaunchHostFunc", stream, USLEEP, int(seconds * 1e6))
+    call("cuLaunchHostFunc", stream, *system.sleep_call(seconds))
 
 
 def write(address, array, stream=0):

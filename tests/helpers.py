@@ -3,27 +3,42 @@
 import functools
 import multiprocessing
 import os
-import socket
-import struct
 import subprocess
 import sys
 import textwrap
 import time
-import traceback
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from queue import Empty
 
 import tensorferry as ferry
 
-FORK = multiprocessing.get_context("fork")
+WINDOWS = sys.platform == "win32"
+if WINDOWS:
+    import on_windows as system
+else:
+    import on_posix as system
+
+in_child, exit_code, kill, has_ended, resident = (
+    system.in_child,
+    system.exit_code,
+    system.kill,
+    system.has_ended,
+    system.resident,
+)
 SPAWN = multiprocessing.get_context("spawn")
+# The quickest way to start a process. `FORK` and `fork` are for tests of fork itself.
+QUICKEST = SPAWN if WINDOWS else multiprocessing.get_context("fork")
+FORK, fork = (None, None) if WINDOWS else (QUICKEST, system.fork)
+METHODS = ["spawn"] if WINDOWS else ["fork", "spawn"]
+# Whether to run at full size the tests that start many processes, each of which Windows makes slow.
+THOROUGH = not WINDOWS or bool(os.environ.get("TENSORFERRY_TEST_THOROUGH"))
 # Far longer than anything takes, yet shorter than a test's own limit.
 PATIENCE = 120
-SIMULATOR = str(Path(__file__).parent.parent / "target/checked/libsimulated_cuda.so")
+SIMULATOR = str(Path(__file__).parent.parent / system.SIMULATOR)
 
 
-def start(target, *args, context=FORK):
+def start(target, *args, context=QUICKEST):
     process = context.Process(target=target, args=args)
     process.start()
     return process
@@ -85,7 +100,9 @@ def simulated(**environment):
 
 
 def small_container():
-    """A wrapper for `run` that gives it a /dev/shm of 1 MiB and 256 descriptors."""
+    """A wrapper for `run` that gives it a /dev/shm of 1 MiB and 256 descriptors. Windows has neither limit."""
+    if WINDOWS:
+        return []
     unshare = ["unshare", "--mount", *(["--map-root-user"] if os.geteuid() else [])]
     if subprocess.run([*unshare, "true"], capture_output=True).returncode:
         import pytest
@@ -128,50 +145,11 @@ def through_queue(message, **options):
 
 
 def keeper_address(queue=None):
-    """The socket name of a queue's keeper. A ticket starts with a tag and the group's name."""
+    """Where a queue's keeper listens. A ticket starts with a tag and the group's name."""
     ticket, _ = ferry._native.issue_ticket(queue or ferry.Queue(), None)
     ferry._native.open_ticket(ticket)
-    return "\0tensorferry-" + bytes.fromhex(ticket[2:34])[::-1].hex()
-
-
-def connect(address):
-    link = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-    link.connect(address)
-    return link
+    return system.door_of(bytes.fromhex(ticket[2:34])[::-1].hex())
 
 
 def keeper_pid(queue=None):
-    with connect(keeper_address(queue)) as link:
-        return struct.unpack("3i", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0]
-
-
-def has_ended(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "Z"
-    except OSError:
-        return True
-
-
-def resident(keeper):
-    """The bytes that the kernel has in all the shared memory of a keeper's group."""
-    total = 0
-    for descriptor in Path(f"/proc/{keeper}/fd").iterdir():
-        with suppress(OSError):
-            total += descriptor.stat().st_blocks * 512 * ("memfd" in os.readlink(descriptor))
-    return total
-
-
-def fork(work):
-    """Runs `work` in a bare forked child, and returns its pid."""
-    if pid := os.fork():
-        return pid
-    try:
-        work()
-    except BaseException:
-        traceback.print_exc()
-        os._exit(1)
-    os._exit(0)
-
-
-def exit_code(pid):
-    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    return system.doorkeeper(keeper_address(queue))

@@ -1,13 +1,12 @@
 """Halts a real process at every step of each operation, and checks what the survivors find.
 
-It runs as a program of its own, without torch, so that thousands of forks are quick.
+It runs as a program of its own, without torch, so that thousands of forks are quick. On Windows it takes
+only some of the steps, unless TENSORFERRY_TEST_THOROUGH is set.
 """
 
 import itertools
-import mmap
 import os
 import pickle
-import signal
 import sys
 import threading
 import time
@@ -16,7 +15,7 @@ from queue import Empty, Full
 import numpy as np
 
 import tensorferry as ferry
-from helpers import PATIENCE, exit_code, fork, has_ended, keeper_pid
+from helpers import PATIENCE, THOROUGH, WINDOWS, exit_code, fork, has_ended, in_child, keeper_pid, system
 
 SMALL, CHUNK_FILLING, LARGE = 10, 1500, 10_000
 
@@ -131,18 +130,26 @@ SCENARIOS = {
     "fork": fork_holding_a_tensor,
     "ticket": open_a_ticket,
 }
+if WINDOWS:
+    del SCENARIOS["fork"]
+
+
+def steps(stride=1):
+    """Unless thorough, the gaps grow: short operations get several kills, and long ones not too many."""
+    gaps = itertools.repeat(stride) if THOROUGH else itertools.count(stride + 2, stride + 2)
+    return itertools.accumulate(gaps, initial=1)
 
 
 def halted(work, step, stop=False):
-    """Forks a child that does `work` but halts at `step`. Returns its pid, and where it says that it finished."""
-    finished = mmap.mmap(-1, 1)
+    """Starts a child that does `work` but halts at `step`. Returns its pid, and where it says that it finished."""
+    finished = system.shared_bytes(1)
 
     def victim():
         ferry._native.halt_at(step, stop)
         work()
         finished[0] = 1
 
-    return fork(victim), finished
+    return in_child(victim), finished
 
 
 def conclude(scenario, finished):
@@ -154,10 +161,10 @@ def conclude(scenario, finished):
 
 
 def kill_at_every_step(name):
-    for step in itertools.count(1):
+    for kills, step in enumerate(steps()):
         scenario = SCENARIOS[name](ferry.Queue())
         pid, finished = halted(next(scenario), step)
-        assert exit_code(pid) == (0 if finished[0] else -signal.SIGKILL)
+        assert exit_code(pid) == (0 if finished[0] else system.KILLED)
         ferry.stats()
         ferry._native.audit()
         conclude(scenario, bool(finished[0]))
@@ -165,17 +172,18 @@ def kill_at_every_step(name):
         assert (stats["host_bytes_in_use"], stats["queue_bytes"], stats["members"]) == (0, 0, 1), (step, stats)
         ferry._native.audit()
         if finished[0]:
-            return print(step - 1)
+            return print(kills)
 
 
 def stop_at_some_steps(name, stride):
     """A stopped process loses nothing, and calls that it blocks still time out."""
-    for step in itertools.count(1, stride):
+    for stops, step in enumerate(steps(stride)):
         q, other = ferry.Queue(), ferry.Queue()
         scenario = SCENARIOS[name](q)
         pid, finished = halted(next(scenario), step, stop=True)
-        if not os.WIFSTOPPED(os.waitpid(pid, os.WUNTRACED)[1]):
-            return print(step // stride)
+        if not system.comes_to_a_stop(pid):
+            assert exit_code(pid) == 0
+            return print(stops)
         begin, was_sent = time.monotonic(), False
         try:
             other.put(message(9), timeout=0.01)
@@ -184,7 +192,7 @@ def stop_at_some_steps(name, stride):
             was_sent = False
         except (Full, Empty):
             assert time.monotonic() - begin < 10
-        os.kill(pid, signal.SIGCONT)
+        system.resume(pid)
         assert exit_code(pid) == 0 and finished[0]
         conclude(scenario, True)
         assert drain(other) == [9] * was_sent
@@ -199,7 +207,7 @@ def survive_the_keepers_death(victims_step):
         for number in (1, 2, 3):
             q.put(message(number))
         held = q.get()
-        exit_code(halted(q.get, victims_step)[0])
+        exit_code(halted(lambda: q.get(), victims_step)[0])
         ferry.stats()
         q.put(message(4))
         while 4 not in received:
@@ -217,11 +225,14 @@ def kill_the_keeper_at_every_step():
         os.environ["TENSORFERRY_TEST_KEEPER_HALT"] = str(step)
         survive_the_keepers_death(victims_step=14)
 
-    for first in itertools.count(1, 8):
-        codes = [exit_code(pid) for pid in [fork(lambda step=step: trial(step)) for step in range(first, first + 8)]]
+    remaining, kills = steps(), 0
+    while True:
+        pids = [in_child(lambda step=step: trial(step)) for step in itertools.islice(remaining, 8 if THOROUGH else 3)]
+        codes = [exit_code(pid) for pid in pids]
+        kills += codes.count(3)
         assert set(codes) <= {0, 3}
         if 3 not in codes:
-            return print(first - 1)
+            return print(kills)
 
 
 if __name__ == "__main__":

@@ -3,11 +3,12 @@
 import collections
 import os
 import random
-import signal
 
 import numpy as np
 import torch
 from torch.utils.data import Dataset, IterableDataset, get_worker_info
+
+from helpers import kill
 
 Pair = collections.namedtuple("Pair", "left right")
 
@@ -54,7 +55,7 @@ def noisy(index):
 
 
 def die():
-    os.kill(os.getpid(), signal.SIGKILL)
+    kill(os.getpid())
 
 
 def seed_everything(seed):

@@ -3,24 +3,33 @@
 import ctypes
 import mmap
 import os
-import signal
-import socket
 from ctypes import byref, c_int, c_uint64
 
 import numpy as np
 import pytest
 
 import tensorferry as ferry
-from driver import Exporter, allocate, call, context, delay, is_active, make, new_stream, read, status, values, write
-from helpers import SIMULATOR, eventually, exit_code, fork, run, through_queue
+from driver import (
+    HANDLE_TYPE,
+    Exporter,
+    allocate,
+    call,
+    context,
+    create,
+    delay,
+    is_active,
+    make,
+    new_stream,
+    read,
+    status,
+    values,
+    write,
+)
+from helpers import SIMULATOR, eventually, exit_code, fork, in_child, kill, run, system, through_queue
 
 SIZE = 2 << 20
 INVALID_VALUE, NOT_INITIALIZED, INVALID_CONTEXT, NOT_READY = 1, 3, 201, 600
 MEMORY_TYPE, ORDINAL, ACCESS = 2, 9, 16
-
-
-def create():
-    return make("cuMemCreate", SIZE, (c_int * 8)(1, 1, 1, 0), 0)
 
 
 def map_memory(handle, accessible=True):
@@ -46,7 +55,7 @@ def only_initialisation_spoils_a_fork():
 
 def only_a_retain_creates_a_context():
     call("cuInit", 0)
-    address = map_memory(create())
+    address = map_memory(create(SIZE))
     assert [make("cuPointerGetAttribute", attribute, address + 5) for attribute in (MEMORY_TYPE, ORDINAL)] == [2, 0]
     assert make("cuDeviceCanAccessPeer", 0, 0) == 0 and not is_active(0)
     with context():
@@ -57,7 +66,12 @@ def only_a_retain_creates_a_context():
 def pointers_know_their_kind_and_who_may_use_them():
     with context():
         page, pageable = pinned(), np.ones(4)
-        addresses = [allocate([1]), map_memory(create()), map_memory(create(), accessible=False), page.ctypes.data]
+        addresses = [
+            allocate([1]),
+            map_memory(create(SIZE)),
+            map_memory(create(SIZE), accessible=False),
+            page.ctypes.data,
+        ]
         assert [make("cuPointerGetAttribute", MEMORY_TYPE, address) for address in addresses] == [2, 2, 2, 1]
         assert [make("cuPointerGetAttribute", ACCESS, address) for address in addresses] == [3, 3, 0, 3]
         assert status("cuPointerGetAttribute", byref(c_uint64()), MEMORY_TYPE, pageable.ctypes.data) == INVALID_VALUE
@@ -65,18 +79,21 @@ def pointers_know_their_kind_and_who_may_use_them():
 
 
 def exported_memory_outlives_its_killed_creator():
-    near, far = socket.socketpair()
+    q = ferry.Queue()
 
     def creator():
         with context():
-            call("cuMemExportToShareableHandle", byref(descriptor := c_int()), handle := create(), 1, 0)
+            call(
+                "cuMemExportToShareableHandle", byref(descriptor := c_uint64()), handle := create(SIZE), HANDLE_TYPE, 0
+            )
             write(map_memory(handle), np.arange(4, dtype=np.int32))
-            socket.send_fds(far, [b"x"], [descriptor.value])
-        os.kill(os.getpid(), signal.SIGKILL)
+            q.put(ferry._native.Handle(descriptor.value))
+        kill(os.getpid())
 
-    assert exit_code(fork(creator)) == -signal.SIGKILL
+    assert exit_code(in_child(creator)) == system.KILLED
+    exported = q.get_nowait()
     with context():
-        address = map_memory(make("cuMemImportFromShareableHandle", socket.recv_fds(near, 1, 1)[1][0], 1))
+        address = map_memory(make("cuMemImportFromShareableHandle", exported.fileno(), HANDLE_TYPE))
         assert read(address, 4) == [0, 1, 2, 3]
 
 
@@ -117,7 +134,7 @@ def a_context_event_breaks_a_capture():
 
 def unpinning_waits_for_the_gpu_and_unmapping_does_not():
     with context():
-        page, address, stream = pinned(), map_memory(create()), new_stream()
+        page, address, stream = pinned(), map_memory(create(SIZE)), new_stream()
         delay(stream, 1)
         # Host functions alone do not count as the GPU's work.
         call("cuMemcpyAsync", make("cuMemAlloc_v2", 4), make("cuMemAlloc_v2", 4), 4, stream)
@@ -137,7 +154,6 @@ def the_gather_kernel_packs_strided_memory():
 
 
 CHECKS = [
-    only_initialisation_spoils_a_fork,
     only_a_retain_creates_a_context,
     pointers_know_their_kind_and_who_may_use_them,
     exported_memory_outlives_its_killed_creator,
@@ -149,8 +165,14 @@ CHECKS = [
 ]
 
 
-@pytest.mark.parametrize("check", [check.__name__ for check in CHECKS])
+@pytest.mark.parametrize(
+    "check",
+    [
+        pytest.param(only_initialisation_spoils_a_fork.__name__, marks=pytest.mark.posix("fork")),
+        *(check.__name__ for check in CHECKS),
+    ],
+)
 @pytest.mark.parametrize("driver", ["simulated", pytest.param("real", marks=pytest.mark.gpu)])
 def test_the_driver_conforms(driver, check):
-    path = SIMULATOR if driver == "simulated" else "libcuda.so.1"
+    path = SIMULATOR if driver == "simulated" else system.DRIVER
     run(f"import test_conformance; test_conformance.{check}()", TENSORFERRY_CUDA_DRIVER=path)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.posix("g++; the table is the same on both systems")
 SOURCE = Path(__file__).parent.parent / "crates/tensorferry/src"
 TABLE = (SOURCE / "cuda/table.rs").read_text()
 PRELUDE = """

@@ -1,9 +1,9 @@
 """Several GPUs, on the simulated driver: the right one is used, and no other gets a context."""
 
 import gc
+import itertools
 import os
 import pickle
-import signal
 import tempfile
 import threading
 import weakref
@@ -16,21 +16,22 @@ import pytest
 import driver
 import tensorferry as ferry
 from driver import Exporter, on_gpu, values
-from helpers import PATIENCE, eventually, exit_code, fork, simulated, through_queue
+from helpers import PATIENCE, eventually, exit_code, fork, in_child, kill, simulated, through_queue
 from test_capsules import Managed
 
 
 def logged():
     """Starts the driver's log. The result reads this process's lines."""
-    file = tempfile.NamedTemporaryFile()  # noqa: SIM115  (it lasts as long as the result)
-    os.environ["SIMULATED_LOG"] = file.name
-    lines = lambda: [line.split(" ", 1) for line in Path(file.name).read_text().splitlines()]  # noqa: E731
+    folder = tempfile.TemporaryDirectory()  # It lasts as long as the result.
+    os.environ["SIMULATED_LOG"] = str(log := Path(folder.name, "log"))
+    log.touch()
+    lines = lambda: [line.split(" ", 1) for line in Path(folder.name, "log").read_text().splitlines()]  # noqa: E731
     return lambda: [event for pid, event in lines() if int(pid) == os.getpid()]
 
 
 def elsewhere(work, **environment):
     """Runs `work` in a child that starts before this process has used CUDA."""
-    return fork(lambda: (os.environ.update(environment), work(), ferry._native.finish_sends()))
+    return in_child(lambda: (os.environ.update(environment), work(), ferry._native.finish_sends()))
 
 
 def every_call(device):
@@ -83,7 +84,7 @@ def test_discovery_guards_and_host_tensors_leave_the_driver_uninitialised():
         ferry.trim()
     os.environ["CUDA_VISIBLE_DEVICES"] = "2,0"
     assert ferry.cuda.device_count() == 2 and events() == []
-    assert exit_code(fork(lambda: values(on_gpu([1], 1)) == [1] or 1 / 0)) == 0
+    assert exit_code(in_child(lambda: values(on_gpu([1], 1)) == [1] or 1 / 0)) == 0
 
 
 @simulated()
@@ -122,6 +123,7 @@ def test_a_device_out_of_range_is_named_and_takes_no_message():
     assert q.get_nowait() == "kept" and ferry.cuda.active_contexts() == []
 
 
+@pytest.mark.posix("fork")
 @simulated()
 def test_a_child_forked_after_initialisation_is_told_the_remedy_and_passes_host_messages():
     q, held = ferry.Queue(), on_gpu([5], 0)
@@ -170,7 +172,7 @@ def test_an_explicit_index_wins_over_the_pointer():
 def test_an_explicit_index_wins_for_memory_that_another_library_mapped():
     driver.call("cuInit", 0)
     c_int, size = driver.c_int, 2 << 20
-    handle = driver.make("cuMemCreate", size, (c_int * 8)(1, 1, 1, 1), 0)
+    handle = driver.create(size, gpu=1)
     driver.call("cuMemMap", address := driver.make("cuMemAddressReserve", size, 0, 0, 0), size, 0, handle, 0)
     driver.call("cuMemSetAccess", address, size, (c_int * 3)(1, 0, 3), 1)
     wrapped = ferry.asarray(Exporter(address, (2,)), device="cuda:0")
@@ -221,7 +223,7 @@ def test_gpus_are_matched_by_uuid():
     ("environment", "cause"),
     [
         ({"CUDA_VISIBLE_DEVICES": "2,3"}, "GPU-a1a1a1a1-.* is not visible"),
-        ({"CUDA_VISIBLE_DEVICES": ""}, "can use no GPU"),
+        ({"CUDA_VISIBLE_DEVICES": "-1"}, "can use no GPU"),
         ({"TENSORFERRY_CUDA_DRIVER": "/no/such/driver"}, "no usable CUDA driver"),
         ({"SIMULATED_FAIL": "cuMemImportFromShareableHandle:801"}, "cuMemImportFromShareableHandle failed"),
     ],
@@ -250,7 +252,7 @@ def send_late(q, ending):
     q.put(source)
     q.put("after")
     if ending == "kill":
-        os.kill(os.getpid(), signal.SIGKILL)
+        kill(os.getpid())
     threading.Event().wait(3 if ending == "fault" else 0)
 
 
@@ -264,6 +266,7 @@ def test_a_copy_that_is_still_queued_when_its_sender_ends(ending):
     if ending == "exit":
         assert values(q.get(timeout=PATIENCE)) == [7]
     else:
+        eventually(lambda: q.qsize() == 2, PATIENCE)
         with pytest.raises(ferry.MessageLost):
             q.get(timeout=2.5 if ending == "fault" else PATIENCE)
     assert q.get(timeout=PATIENCE) == "after"
@@ -272,7 +275,7 @@ def test_a_copy_that_is_still_queued_when_its_sender_ends(ending):
 
 @simulated()
 def test_a_kill_at_every_step_of_a_cuda_put():
-    from kill_points import halted
+    from kill_points import halted, steps
 
     q = ferry.Queue()
 
@@ -288,14 +291,14 @@ def test_a_kill_at_every_step_of_a_cuda_put():
         ferry._native.halt_at(step)
         q.put(source)
 
-    for step in range(1, 1000):
+    for step in itertools.takewhile(lambda step: step < 1000, steps()):
         code = exit_code(halted(lambda step=step: victim(step), 0)[0])
-        assert exit_code(fork(drain)) == 0
+        assert exit_code(in_child(drain)) == 0
         eventually(lambda: ferry.stats()["device_bytes_in_use"] == 0)
         ferry._native.audit()
         if code == 0:
             break
-    assert 50 < step < 999
+    assert code == 0 and step > 50
 
 
 @pytest.mark.parametrize("without", ["", "release-fence"])

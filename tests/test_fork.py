@@ -11,6 +11,8 @@ import pytest
 import tensorferry as ferry
 from helpers import PATIENCE, eventually, exit_code, fork, in_use, run, through_queue
 
+forks, executes = pytest.mark.posix("fork"), pytest.mark.posix("exec")
+
 
 def pass_messages(size, count=1000):
     q = ferry.Queue()
@@ -21,6 +23,7 @@ def pass_messages(size, count=1000):
 
 @pytest.mark.parametrize("size", [10, 10_000])
 @pytest.mark.parametrize("dropper", ["parent", "child"])
+@forks
 def test_a_view_keeps_its_values_when_the_other_side_of_a_fork_drops_the_tensor(size, dropper):
     views, done = [through_queue(np.arange(size, dtype=float))[1:]], ferry.Queue()
 
@@ -38,6 +41,7 @@ def test_a_view_keeps_its_values_when_the_other_side_of_a_fork_drops_the_tensor(
     assert exit_code(child) == 0
 
 
+@forks
 def test_a_grandchild_holds_what_it_inherited_after_its_parent_has_gone():
     held, go, verdict = [through_queue(np.ones(10_000))], ferry.Queue(), ferry.Queue()
     assert exit_code(fork(lambda: fork(lambda: verdict.put(go.get() and bool(held[0].all()))))) == 0
@@ -48,6 +52,7 @@ def test_a_grandchild_holds_what_it_inherited_after_its_parent_has_gone():
     assert verdict.get(timeout=PATIENCE)
 
 
+@forks
 def test_a_fork_with_no_descriptor_to_spare_still_keeps_the_childs_values():
     run("""
         import numpy as np, resource
@@ -71,6 +76,7 @@ def test_a_fork_with_no_descriptor_to_spare_still_keeps_the_childs_values():
     """)
 
 
+@forks
 def test_fork_while_other_threads_send_receive_and_wait():
     run("""
         import numpy as np, threading
@@ -120,6 +126,7 @@ def test_closing_a_queue_does_not_disturb_a_thread_that_waits_on_it():
         assert waiting.result() == 1
 
 
+@executes
 def test_an_executed_program_inherits_no_descriptor_and_no_membership():
     run("""
         import numpy as np
@@ -133,6 +140,7 @@ def test_an_executed_program_inherits_no_descriptor_and_no_membership():
     """)
 
 
+@executes
 def test_a_member_that_executes_a_program_releases_what_it_held():
     held = [through_queue(np.ones(100_000))]
     child = fork(lambda: os.execv(sys.executable, [sys.executable, "-c", "import time; time.sleep(600)"]))
@@ -145,6 +153,7 @@ def test_a_member_that_executes_a_program_releases_what_it_held():
 
 
 @pytest.mark.gpu
+@forks
 def test_pinned_batches_survive_forks_and_workers_forked_after_pinning_work():
     run("""
         import torch
@@ -168,6 +177,7 @@ def test_pinned_batches_survive_forks_and_workers_forked_after_pinning_work():
     """)
 
 
+@forks
 def test_a_process_that_closes_every_descriptor_keeps_its_values():
     held, (dropped, go) = [through_queue(np.full(10_000, 7.0))], os.pipe()
 
@@ -184,6 +194,7 @@ def test_a_process_that_closes_every_descriptor_keeps_its_values():
     assert exit_code(child) == 0
 
 
+@forks
 def test_a_fork_does_not_keep_a_keeper_thread_from_repairing_the_lock_that_it_needs():
     run("""
         import numpy as np, signal

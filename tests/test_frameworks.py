@@ -15,7 +15,7 @@ import tensorferry as ferry
 from helpers import PATIENCE
 from loading import seed_everything
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("quick_workers")]
 
 
 def on_our_worker():
@@ -125,6 +125,12 @@ def test_accelerate():
     assert len(list(Accelerator(cpu=True).prepare(ours))) == ours.stats()["batches"] == 3
 
 
+def collate(samples):
+    from transformers import default_data_collator
+
+    return default_data_collator(samples) | {"is_ours": torch.tensor(on_our_worker())}
+
+
 def test_the_hugging_face_trainer_after_install(tmp_path):
     import datasets
     import transformers
@@ -132,9 +138,6 @@ def test_the_hugging_face_trainer_after_install(tmp_path):
     tokens = np.random.default_rng(0).integers(50, size=(64, 12))
     data = datasets.Dataset.from_dict({"input_ids": tokens, "labels": tokens[:, 0] % 2})
     sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
-
-    def collate(samples):
-        return transformers.default_data_collator(samples) | {"is_ours": torch.tensor(on_our_worker())}
 
     def fit(cls, log):
         class Trainer(transformers.Trainer):
@@ -172,6 +175,10 @@ def test_a_hugging_face_iterable_resumes_once_and_not_in_every_epoch(delivered, 
     assert epochs == [list(range((delivered or 0) % 12, 12)), list(range(12)), list(range(12))]
 
 
+def marked(label):
+    return label, on_our_worker()
+
+
 def test_image_folder_on_jpeg_files(tmp_path):
     from PIL import Image
     from torchvision import datasets, transforms
@@ -185,7 +192,7 @@ def test_image_folder_on_jpeg_files(tmp_path):
     )
 
     def fit(cls, log):
-        folder = datasets.ImageFolder(tmp_path, augment, lambda label: (label, on_our_worker()))
+        folder = datasets.ImageFolder(tmp_path, augment, marked)
         loader = cls(folder, batch_size=8, shuffle=True, num_workers=2)
         model = torch.nn.Sequential(torch.nn.Conv2d(3, 1, 32), torch.nn.Tanh())
         train(model, ((images, *rest) for _ in range(2) for images, rest in loader), log, epochs=1)

@@ -18,8 +18,10 @@ from torch.utils.data._utils.collate import default_collate_fn_map
 from torch.utils.data.datapipes.iter import IterableWrapper
 
 import tensorferry as ferry
-from helpers import SIMULATOR, SPAWN, finish, in_use, run, small_container, start
+from helpers import SIMULATOR, SPAWN, THOROUGH, WINDOWS, finish, in_use, run, small_container, start
 from loading import SAMPLES, Batched, Samples, Stream, noisy, plain, seed_everything
+
+pytestmark = pytest.mark.usefixtures("quick_workers")
 
 
 def reseed(index):
@@ -86,10 +88,10 @@ def under(method, dataset, **options):
 
 
 @pytest.mark.timeout(600)
-@settings(max_examples=100, derandomize=True, deadline=None, database=None)
+@settings(max_examples=100 if THOROUGH else 25, derandomize=True, deadline=None, database=None)
 @given(loaders())
 @under("spawn", Samples("nested", 20), order="shuffle", breaks=[1, None, None])
-@under("forkserver", Stream("image"), collate_fn=collate_with_noise)
+@under(None if WINDOWS else "forkserver", Stream("image"), collate_fn=collate_with_noise)
 def test_the_same_seed_gives_pytorchs_batches_and_leaves_the_same_random_state(options):
     assert_same_batches(**options)
 
@@ -108,10 +110,20 @@ def test_several_live_iterators():
     assert interleaved(ferry.DataLoader) == interleaved(DataLoader) and ferry.DataLoader[int]
 
 
+def ragged(index):
+    return torch.ones(index + 1)
+
+
+def tracked(index):
+    return torch.ones(1, requires_grad=True)
+
+
+def textual(index):
+    return np.array(["a"])
+
+
 @pytest.mark.parametrize("workers", [0, 1])
-@pytest.mark.parametrize(
-    "sample", [lambda i: torch.ones(i + 1), lambda i: torch.ones(1, requires_grad=True), lambda i: np.array(["a"])]
-)
+@pytest.mark.parametrize("sample", [ragged, tracked, textual])
 def test_samples_that_cannot_be_stacked_fare_as_with_pytorch(workers, sample):
     def outcome(cls):
         try:
@@ -123,10 +135,20 @@ def test_samples_that_cannot_be_stacked_fare_as_with_pytorch(workers, sample):
         assert outcome(ferry.DataLoader) == outcome(DataLoader)
 
 
+def count(batch, collate_fn_map):
+    return len(batch)
+
+
+def add_entry(worker):
+    default_collate_fn_map[torch.Tensor] = count
+
+
 def test_a_users_own_collation_entry_is_kept(monkeypatch):
-    monkeypatch.setitem(default_collate_fn_map, torch.Tensor, lambda batch, collate_fn_map: len(batch))
+    monkeypatch.setitem(default_collate_fn_map, torch.Tensor, count)
+    # A spawned worker inherits no entry.
+    options = {"worker_init_fn": add_entry} if WINDOWS else {}
     for sample in [torch.ones, np.ones]:
-        assert list(ferry.DataLoader(Samples(sample, 3), batch_size=2, num_workers=1)) == [2, 1]
+        assert list(ferry.DataLoader(Samples(sample, 3), batch_size=2, num_workers=1, **options)) == [2, 1]
 
 
 @pytest.mark.parametrize("workers", [0, 1])
@@ -147,7 +169,7 @@ def test_kept_batches_stay_intact_and_kept_labels_cost_nothing_in_a_small_contai
         import torch
         from loading import Samples
         irregular = lambda i: torch.full((3, 64, 64), i, dtype=[torch.int32, torch.int16][i % 7 == 6])
-        loader = ferry.DataLoader(Samples(lambda i: (irregular(i), torch.full((40,), i)), 16_000), 32, num_workers=4)
+        loader = ferry.DataLoader(Samples(lambda i: (irregular(i), torch.full((40,), i)), 16_000), 32, num_workers=1 if WINDOWS else 4, persistent_workers=WINDOWS)
         batches = list(loader)
         for images, labels in batches:
             assert (images == labels[:, :1, None, None].to(images.dtype)).all()
@@ -155,6 +177,7 @@ def test_kept_batches_stay_intact_and_kept_labels_cost_nothing_in_a_small_contai
         del batches, images, labels
         ferry.trim()
         labels = [labels for _, labels in loader]
+        del loader
         assert in_use() == 16_000 * 40 * 8 and ferry.stats()["host_bytes_reserved"] < 100 << 20, ferry.stats()
     """, wrapper=small_container())  # fmt: skip
 
@@ -294,6 +317,7 @@ def test_without_torch_batches_reach_a_simulated_gpu_that_only_this_process_uses
     """, TENSORFERRY_CUDA_DRIVER=SIMULATOR)  # fmt: skip
 
 
+@pytest.mark.posix("/dev/shm")
 @pytest.mark.skipif(not importlib.util.find_spec("torch_geometric"), reason="PyG is not installed")
 def test_pyg_stays_out_of_dev_shm_after_install():
     run("""

@@ -1,7 +1,6 @@
 """Bad samples, dead workers, stuck workers and Ctrl-C."""
 
 import errno
-import mmap
 import multiprocessing
 import os
 import pickle
@@ -16,10 +15,12 @@ import torch
 from torch.utils.data import IterableDataset
 
 import tensorferry as ferry
-from helpers import PATIENCE, eventually, has_ended, program
+from helpers import METHODS, PATIENCE, WINDOWS, eventually, has_ended, program, system
 from loading import Batched, Samples, Stream, die, noisy, plain, seed_everything
 from test_loader_state import Counting
 from test_queue import Unbuildable
+
+pytestmark = pytest.mark.usefixtures("quick_workers")
 
 
 class Detailed(Exception):
@@ -28,9 +29,10 @@ class Detailed(Exception):
         self.code = code
 
 
-def raising(error):
+def raising(make):
     def sample(index):
         if index == 5:
+            error = make()
             raise error
         return index
 
@@ -39,18 +41,18 @@ def raising(error):
 
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize(
-    "error",
+    "make",
     [
-        KeyError("k"),
-        Detailed("p", 3),
-        FileNotFoundError(errno.ENOENT, "gone"),
-        UnicodeDecodeError("utf8", b"a", 0, 1, "bad"),
-        ValueError(threading.Lock()),
+        lambda: KeyError("k"),
+        lambda: Detailed("p", 3),
+        lambda: FileNotFoundError(errno.ENOENT, "gone"),
+        lambda: UnicodeDecodeError("utf8", b"a", 0, 1, "bad"),
+        lambda: ValueError(threading.Lock()),
     ],
-    ids=lambda error: type(error).__name__,
+    ids=lambda make: type(make()).__name__,
 )
-def test_an_exception_has_its_type_traceback_and_index_and_iteration_goes_on(error, workers):
-    batches = iter(ferry.DataLoader(Samples(raising(error)), batch_size=2, num_workers=workers))
+def test_an_exception_has_its_type_traceback_and_index_and_iteration_goes_on(make, workers):
+    error, batches = make(), iter(ferry.DataLoader(Samples(raising(make)), batch_size=2, num_workers=workers))
     assert [next(batches).tolist() for _ in range(2)] == [[0, 1], [2, 3]]
     with pytest.raises(type(error), match="sample at index 5") as caught:
         next(batches)
@@ -89,10 +91,12 @@ def test_bad_samples_are_dropped_and_counted(kind, workers):
 
 def test_a_generator_that_fails_is_not_silently_cut_short():
     with pytest.raises(ValueError, match="ends a generator"):
-        list(ferry.DataLoader(Stream(raising(ValueError())), on_error="skip"))
+        list(ferry.DataLoader(Stream(raising(ValueError)), on_error="skip"))
 
 
-@pytest.mark.parametrize(("end", "cause"), [(die, "SIGKILL"), (lambda: os._exit(3), "exit code 3")])
+@pytest.mark.parametrize(
+    ("end", "cause"), [(die, "exit code 9" if WINDOWS else "SIGKILL"), (lambda: os._exit(3), "exit code 3")]
+)
 @pytest.mark.parametrize("seeded", [False, True])
 def test_a_dead_worker_raises_naming_the_cause_and_the_indices(end, cause, seeded):
     # The other worker never answers, so nothing but the death can end the wait.
@@ -140,7 +144,7 @@ def test_workers_killed_at_random_change_nothing(dataset, options, persistent):
 def test_restarts_are_limited_and_refused_where_they_would_change_the_data():
     with pytest.raises(RuntimeError, match="after 2 restart"):
         list(ferry.DataLoader(Samples(lambda i: die()), num_workers=1, max_restarts=2))
-    has_died = mmap.mmap(-1, 1)
+    has_died = ferry.share(torch.zeros(1))
 
     def once(index):
         if index == 4 and not has_died[0]:
@@ -171,14 +175,14 @@ except KeyboardInterrupt:
 """
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("ending", ["kill", "ctrl-c"])
 def test_blocked_workers_end_with_their_parent_and_say_nothing(method, ending):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen([*program(BLOCKED), method], start_new_session=True, **pipes) as parent:
+    with subprocess.Popen([*program(BLOCKED), method], **system.OWN_CONSOLE, **pipes) as parent:
         try:
             workers = [int(parent.stdout.readline()) for _ in range(2)]
-            parent.kill() if ending == "kill" else os.killpg(parent.pid, signal.SIGINT)
+            parent.kill() if ending == "kill" else system.press_ctrl_c(parent.pid)
             assert parent.communicate(timeout=PATIENCE) == ("" if ending == "kill" else "interrupted\n", "")
         finally:
             parent.kill()
@@ -186,8 +190,9 @@ def test_blocked_workers_end_with_their_parent_and_say_nothing(method, ending):
 
 
 def test_persistent_workers_come_back_after_ctrl_c():
-    parent, gate = os.getpid(), ferry.Queue()
-    sample = lambda i: (gate.empty() and (os.kill(parent, signal.SIGINT) or time.sleep(PATIENCE))) or i  # noqa: E731
+    gate, blocked = ferry.Queue(), ferry.Queue()
+    sample = lambda i: (gate.empty() and (blocked.put(0) or time.sleep(PATIENCE))) or i  # noqa: E731
+    threading.Thread(target=lambda: blocked.get(timeout=PATIENCE) or signal.raise_signal(signal.SIGINT)).start()
     loader = ferry.DataLoader(Samples(sample, 3), num_workers=1, persistent_workers=True)
     with pytest.raises(KeyboardInterrupt):
         list(loader)

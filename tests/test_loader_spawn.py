@@ -108,6 +108,7 @@ def test_rows_of_a_tensor_are_stored_without_the_rest_of_it():
     assert rows[3].tolist() == list(range(600, 800)) and ferry.stats()["host_bytes_in_use"] < 400_000
 
 
+@pytest.mark.posix("fork")
 @pytest.mark.parametrize(("container", "is_flat"), [("ferry.SharedList", True), ("list", False)])
 def test_a_shared_list_keeps_forked_workers_memory_flat(container, is_flat):
     growth = run(f"""

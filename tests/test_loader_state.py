@@ -12,6 +12,8 @@ from torch.utils.data import BatchSampler, DistributedSampler, IterableDataset, 
 import tensorferry as ferry
 from loading import Samples, Stream, noisy, seed_everything
 
+pytestmark = pytest.mark.usefixtures("quick_workers")
+
 
 class Counting(IterableDataset):
     """Keeps its own position, and its own count of epochs."""

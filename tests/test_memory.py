@@ -4,21 +4,21 @@ import os
 
 import pytest
 
-from helpers import run, small_container
+from helpers import THOROUGH, run, small_container
 
 
 def test_large_messages_and_many_tensors_in_a_small_container():
     run("""
         import numpy as np, shutil
-        assert shutil.disk_usage("/dev/shm").total == 1 << 20
+        assert WINDOWS or shutil.disk_usage("/dev/shm").total == 1 << 20
         q = ferry.Queue()
-        sender = fork(lambda: [q.put(np.full((256, 3, 224, 224), number, np.uint8)) for number in range(20)])
+        sender = in_child(lambda: [q.put(np.full((256, 3, 224, 224), number, np.uint8)) for number in range(20)])
         assert all((q.get() == number).all() for number in range(20)) and exit_code(sender) == 0
-        sender = fork(lambda: [q.put(np.full(2100, number, np.int32)) for number in range(100_000)])
+        sender = in_child(lambda: [q.put(np.full(2100, number, np.int32)) for number in range(100_000)])
         held = [q.get() for _ in range(100_000)]
         assert exit_code(sender) == 0 and in_use() >= 100_000 * 8400
         assert all(array[0] == array[-1] == number for number, array in enumerate(held))
-        assert exit_code(fork(held.clear)) == 0
+        assert WINDOWS or exit_code(fork(held.clear)) == 0
         del held
         assert in_use() == 0
     """, wrapper=small_container())  # fmt: skip
@@ -37,12 +37,13 @@ def test_ten_thousand_queues_leak_nothing():
                     q.get()
             del q
             ferry.trim()
-            both = [psutil.Process(), psutil.Process(keeper)]
-            return ferry.stats(), [len(each.memory_maps(False)) for each in both], both[0].num_fds(), both[0].memory_info().rss
+            me = os.getpid()
+            return ferry.stats(), system.mappings(me), system.mappings(keeper), system.open_handles(me), psutil.Process().memory_info().rss
 
         *before, rss = cycle(100)
+        limit = system.open_handles(keeper) + 4 if WINDOWS else 16
         *after, new_rss = cycle(10_000)
-        assert before == after and new_rss < rss + (2 << 20) and psutil.Process(keeper).num_fds() < 16
+        assert before == after and new_rss < rss + (2 << 20) and system.open_handles(keeper) < limit
         assert after[0]["host_bytes_in_use"] == after[0]["queue_bytes"] == 0
         alive = [ferry.Queue() for _ in range(10_000)]
         assert ferry.stats()["queue_bytes"] < 50 << 20
@@ -54,7 +55,7 @@ def test_past_the_budget_put_names_it_and_the_holders_and_recovers():
         import numpy as np, pytest
         q, taken, release = ferry.Queue(), ferry.Queue(), ferry.Queue()
         block = np.ones(30 << 20, np.uint8)
-        holder = fork(lambda: (q.get(), taken.put(0), release.get()))
+        holder = in_child(lambda: (q.get(), taken.put(0), release.get()))
         q.put(block)
         taken.get()
         q.put(block[: 20 << 20])
@@ -108,7 +109,7 @@ def test_idle_memory_goes_back_by_itself_even_under_a_trickle():
 
 @pytest.mark.timeout(3600)
 def test_changing_sizes_keep_resident_memory_near_the_peak_in_use():
-    count = int(os.environ.get("TENSORFERRY_TEST_MESSAGES", 30_000))
+    count = int(os.environ.get("TENSORFERRY_TEST_MESSAGES", 30_000 if THOROUGH else 3000))
     source = f"""
         import numpy as np, random
         q, keeper, choices = ferry.Queue(), keeper_pid(), random.Random(0)

@@ -8,7 +8,7 @@ def test_import_loads_no_array_library_no_driver_and_starts_nothing():
     run("""
         import psutil
         assert not {"torch", "numpy", "jax", "cupy"} & set(sys.modules)
-        assert "libcuda" not in open("/proc/self/maps").read()
+        assert not system.is_loaded(system.DRIVER)
         assert ferry.stats()["members"] == 0 and psutil.Process().num_threads() == 1
     """)
 

@@ -1,9 +1,7 @@
 """The interface of `multiprocessing.Queue`, between real processes."""
 
-import os
 import pickle
 import queue
-import signal
 import subprocess
 import threading
 import time
@@ -12,7 +10,7 @@ import numpy as np
 import pytest
 
 import tensorferry as ferry
-from helpers import PATIENCE, SPAWN, eventually, finish, in_use, program, run, start, through_queue
+from helpers import PATIENCE, SPAWN, eventually, finish, in_use, program, run, start, system, through_queue
 
 
 def produce(q, name, count):
@@ -78,10 +76,10 @@ def test_a_queue_without_a_limit_takes_any_number(maxsize):
 
 
 def test_a_timeout_is_waited_out():
-    begin = time.monotonic()
+    begin = time.perf_counter()
     with pytest.raises(queue.Empty):
         ferry.Queue().get(timeout=0.3)
-    assert time.monotonic() - begin >= 0.3
+    assert time.perf_counter() - begin >= 0.3
 
 
 def test_a_closed_queue_raises_and_its_messages_stay_for_others():
@@ -157,10 +155,10 @@ def test_ctrl_c_interrupts_a_wait_and_leaves_the_group_working(wait):
         except KeyboardInterrupt:
             print(through_queue(bytes(50_000_000)) == bytes(50_000_000))
     """
-    with subprocess.Popen(program(source), stdout=subprocess.PIPE, text=True, start_new_session=True) as child:
+    with subprocess.Popen(program(source), stdout=subprocess.PIPE, text=True, **system.OWN_CONSOLE) as child:
         assert child.stdout.readline() == "waiting\n"
         time.sleep(0.2)
-        os.killpg(child.pid, signal.SIGINT)
+        system.press_ctrl_c(child.pid)
         assert child.communicate(timeout=PATIENCE)[0] == "True\n"
 
 
@@ -238,6 +236,7 @@ def test_any_number_of_messages_can_refer_to_another_group():
     assert len({tensor.data_ptr for tensor in [q.get_nowait() for _ in range(5000)]}) == 1
 
 
+@pytest.mark.posix("limit on descriptors")
 def test_a_message_stays_queued_when_its_receiver_has_no_descriptor_for_it():
     run("""
         import pytest, resource

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import tensorferry as ferry
-from helpers import FORK, PATIENCE, SPAWN, eventually, finish, in_use, run, start, through_queue
+from helpers import PATIENCE, QUICKEST, SPAWN, eventually, finish, in_use, run, start, through_queue
 from test_objects import Custom, Record
 
 
@@ -191,7 +191,7 @@ def test_what_cannot_be_shared_is_refused():
 
 def test_ordinary_tensors_still_go_through_pytorchs_queue_as_before():
     ferry.share([torch.ones(1), np.ones(1)])
-    q, tensor = FORK.Queue(), torch.zeros(3)
+    q, tensor = QUICKEST.Queue(), torch.zeros(3)
     q.put((tensor, np.arange(3)))
     alias, array = q.get(timeout=PATIENCE)
     alias += 1
@@ -222,5 +222,6 @@ def test_stats_and_trim():
         q.get()
         assert in_use() == 0 and ferry.stats()["host_bytes_reserved"] >= 100 << 20
         ferry.trim()
-        assert ferry.stats()["host_bytes_reserved"] < 1 << 20 and psutil.Process().memory_info().shared < 50 << 20
+        assert ferry.stats()["host_bytes_reserved"] < 1 << 20
+        assert resident(keeper_pid()) < 50 << 20 and (WINDOWS or psutil.Process().memory_info().shared < 50 << 20)
     """)

@@ -1,7 +1,6 @@
 //! The Rust interface between real processes. This program is its own children, and their keeper.
 
 use std::process::{Child, Command};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use tensorferry::{DType, Device, Error, Group, Item, Queue, Result, Sending, Tensor, Ticket, Wait, stats};
@@ -72,7 +71,10 @@ fn a_groups_budget_is_enforced() -> Result<()> {
     put()
 }
 
+#[cfg(unix)]
 fn fork_works_while_other_threads_are_inside_the_library() -> Result<()> {
+    use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
     let (busy, results, stop) = (Queue::new(0, &patient())?, Queue::new(0, &patient())?, AtomicBool::new(false));
     let cycle = |number: u32| {
         busy.put(&[], &[numbered(number)?], Sending::Copy, &patient())?;
@@ -118,6 +120,7 @@ fn main() -> Result<()> {
         each_producers_messages_arrive_in_order,
         an_empty_tensor_goes_by_reference,
         a_groups_budget_is_enforced,
+        #[cfg(unix)]
         fork_works_while_other_threads_are_inside_the_library,
     ];
     for test in tests {
