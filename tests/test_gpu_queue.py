@@ -1,4 +1,4 @@
-"""CUDA tensors between processes, on a real GPU."""
+"""CUDA tensors between processes, on a real GPU. Run them with `TENSORFERRY_CUDA_TRANSPORT=staged` too."""
 
 import gc
 import os
@@ -16,6 +16,10 @@ from helpers import PATIENCE, SPAWN, echo_process, eventually, finish, run, star
 from test_arrays import TORCH_DTYPES, assert_same, torch_tensor
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:.*experimental.*:UserWarning")]
+
+aliasing = pytest.mark.skipif(
+    os.environ.get("TENSORFERRY_CUDA_TRANSPORT") == "staged", reason="it needs shared GPU memory"
+)
 
 
 def delay(seconds=1.0):
@@ -228,6 +232,13 @@ def test_cupy_arrays_go_there_and_back():
                 for view, received in zip(views, echo([view(cupy.asarray(host)) for view in views]), strict=True):
                     assert type(received) is cupy.ndarray and received.dtype == host.dtype
                     assert received.shape == view(host).shape and (received.get(order="A") == view(host)).all()
+    """)
+
+
+@aliasing
+def test_a_view_of_a_shared_cupy_array_is_aliased():
+    run("""
+        import cupy
         shared = ferry.share(cupy.zeros(6))
         through_queue(shared[::-2])[:] = cupy.arange(3)
         assert shared.tolist() == [0, 2, 0, 1, 0, 0]
@@ -255,6 +266,7 @@ def add_one_and_return(argument, q, back):
         back.put(tensor.add_(1), copy=False)
 
 
+@aliasing
 def test_shared_tensors_are_aliased_and_a_received_one_goes_back_without_a_copy():
     shared = ferry.share(torch.zeros(100, device="cuda"))
     born = ferry.empty(100, "float32", "cuda").torch().zero_()
