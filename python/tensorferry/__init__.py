@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 from . import _captures, _helpers, _native, _tickets, cuda
 from ._asarray import asarray
-from ._errors import CudaError, DeviceUnavailable, HandleExpired, KeeperLost, MessageLost
-from ._native import Queue, Tensor, trim
+from ._errors import CudaError, DeviceUnavailable, HandleExpired, KeeperLost, MessageLost, PublisherGone
+from ._native import Publisher, Queue, Subscriber, Tensor, trim
+from ._publish import attach, publish
 from ._share import share
 from ._shared_list import SharedList
 from ._stats import stats
@@ -24,14 +25,19 @@ __all__ = [
     "HandleExpired",
     "KeeperLost",
     "MessageLost",
+    "Publisher",
+    "PublisherGone",
     "Queue",
     "SharedList",
+    "Subscriber",
     "Tensor",
     "asarray",
+    "attach",
     "cuda",
     "empty",
     "get_worker_info",
     "install",
+    "publish",
     "share",
     "stats",
     "trim",

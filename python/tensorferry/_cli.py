@@ -33,6 +33,15 @@ def _doctor(arguments: argparse.Namespace) -> None:
     sys.exit(not report["healthy"])
 
 
+def _top(arguments: argparse.Namespace) -> None:
+    from . import _native, _top
+
+    if arguments.json:
+        print(json.dumps({"groups": _native.survey()}, indent=2))
+    else:
+        _top.watch(arguments.seconds)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="tensorferry", description="Moves tensors between processes and GPUs.")
     commands = parser.add_subparsers(dest="command", required=True)
@@ -46,6 +55,11 @@ def main() -> None:
     doctor.add_argument("--gpu", type=_index, nargs="*", action="extend", help="the GPUs to test (default: the first)")
     doctor.add_argument("--json", action="store_true")
     doctor.set_defaults(run=_doctor)
+
+    top = commands.add_parser("top", help="show this user's groups, and who holds their memory")
+    top.add_argument("--seconds", type=_positive, default=1, help="between two redraws")
+    top.add_argument("--json", action="store_true", help="print one report")
+    top.set_defaults(run=_top)
 
     arguments = parser.parse_args()
     try:

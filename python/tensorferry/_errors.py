@@ -33,3 +33,7 @@ class KeeperLost(RuntimeError):
 
 class HandleExpired(RuntimeError):
     """A pickled queue or shared tensor was opened twice, or after its group had ended."""
+
+
+class PublisherGone(RuntimeError):
+    """The writer of a publication has closed it or has died. Its last version stays readable."""

@@ -29,6 +29,7 @@ struct Region {
     gpu: Option<usize>,
     /// One bit for each GPU that may use it.
     access: u64,
+    is_read_only: bool,
     /// Whether it has been through a legacy export.
     is_exported: bool,
 }
@@ -54,11 +55,12 @@ impl Memory {
     }
 
     /// Where `gpu` finds the bytes at `address`.
-    pub fn resolve(&self, gpu: &Gpu, address: usize, len: usize) -> Outcome<*mut u8> {
+    pub fn resolve(&self, gpu: &Gpu, address: usize, len: usize, writes: bool) -> Outcome<*mut u8> {
         let usable =
             |(offset, region): &(usize, &Region)| offset + len <= region.len && region.access >> gpu.index & 1 != 0;
         self.region(address)
             .filter(usable)
+            .filter(|(_, region)| !(writes && region.is_read_only))
             .map(|(offset, region)| (region.bytes + offset) as *mut u8)
             .ok_or(ILLEGAL_ADDRESS)
     }
@@ -87,6 +89,7 @@ impl Allocation {
             bytes: self.section.map(LABEL + self.len).expect("address space") + LABEL,
             gpu: Some(self.gpu),
             access,
+            is_read_only: false,
             is_exported: false,
         };
         driver.memory.lock().unwrap().0.insert(address, region);
@@ -195,6 +198,7 @@ driver_functions! { driver;
             return Err(INVALID_DEVICE);
         }
         region.access |= 1 << gpu.index;
+        region.is_read_only = description.nth(2) == 1;
     }
 
     fn cuMemHostRegister_v2(address: usize, len: usize, _flags: u32) {
@@ -206,7 +210,7 @@ driver_functions! { driver;
         if has(profile::LIMITED_PINNING) && memory.used(None) + len > profile::PIN_LIMIT {
             return Err(OUT_OF_MEMORY);
         }
-        memory.0.insert(address, Region { len, bytes: address, gpu: None, access: u64::MAX, is_exported: false });
+        memory.0.insert(address, Region { len, bytes: address, gpu: None, access: u64::MAX, is_read_only: false, is_exported: false });
         // The real driver may do the same.
         os::hide_from_forks(address, len);
     }

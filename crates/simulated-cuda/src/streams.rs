@@ -15,6 +15,8 @@ type Work = Box<dyn FnOnce() -> Outcome + Send>;
 /// A stream's capture status, as `cuStreamIsCapturing` reports it.
 const CAPTURING: i32 = 1;
 const BROKEN: i32 = 2;
+/// A function's handle is its module's, plus this for each kernel before it.
+const KERNEL: usize = 1 << 16;
 
 pub struct Stream {
     gpu: &'static Gpu,
@@ -104,15 +106,15 @@ impl Driver {
     /// Copies on behalf of `gpu`. Memory that the driver does not know is the host's, if `pageable` allows that.
     fn copy(&self, gpu: &Gpu, to: usize, from: usize, len: usize, pageable: bool) -> Outcome {
         let memory = self.memory.lock().unwrap();
-        let find = |address| {
+        let find = |address, writes| {
             if pageable && !memory.is_known(address) {
                 Ok(address as *mut u8)
             } else {
-                memory.resolve(gpu, address, len)
+                memory.resolve(gpu, address, len, writes)
             }
         };
         // SAFETY: both ranges are mapped, or are host memory that the caller is waiting on.
-        unsafe { std::ptr::copy(find(from)?, find(to)?, len) };
+        unsafe { std::ptr::copy(find(from, false)?, find(to, true)?, len) };
         Ok(())
     }
 }
@@ -209,7 +211,7 @@ driver_functions! { driver;
     fn cuStreamWriteValue32_v2(stream: usize, address: usize, value: u32, _flags: u32) {
         let stream = driver.stream(stream)?;
         let (gpu, address) = (stream.gpu, address.wrapping_sub(crate::profile::shift()));
-        driver.memory.lock().unwrap().resolve(gpu, address, 4).map_err(|_| INVALID_VALUE)?;
+        driver.memory.lock().unwrap().resolve(gpu, address, 4, true).map_err(|_| INVALID_VALUE)?;
         stream.push(move || driver.copy(gpu, address, &raw const value as usize, 4, true));
     }
 
@@ -219,12 +221,18 @@ driver_functions! { driver;
 
     fn cuModuleGetFunction(function: Out<usize>, module: usize, name: *const std::ffi::c_char) {
         // SAFETY: the name ends in a NUL.
-        function.set((unsafe { CStr::from_ptr(name) } == c"gather").then_some(module).ok_or(INVALID_VALUE)?);
+        let name = unsafe { CStr::from_ptr(name) };
+        function.set(module + KERNEL * [c"gather", c"copies"].iter().position(|known| *known == name).ok_or(INVALID_VALUE)?);
     }
 
-    // The one kernel that there is: `gather.ptx`.
-    fn cuLaunchKernel(function: usize, _x: u32, _y: u32, _z: u32, _tx: u32, _ty: u32, _tz: u32, _shared: u32, stream: usize, arguments: Out<usize>, _extra: usize) {
-        let stream = Some(driver.stream(stream)?).filter(|stream| stream.gpu.index + 1 == function).ok_or(INVALID_HANDLE)?;
+    // The two kernels that there are: `gather.ptx` and `copies.ptx`.
+    fn cuLaunchKernel(function: usize, _x: u32, rows: u32, _z: u32, _tx: u32, _ty: u32, _tz: u32, _shared: u32, stream: usize, arguments: Out<usize>, _extra: usize) {
+        let stream = Some(driver.stream(stream)?).filter(|stream| stream.gpu.index + 1 == function % KERNEL).ok_or(INVALID_HANDLE)?;
+        if function / KERNEL == 1 {
+            let (gpu, list): (_, Vec<_>) = (stream.gpu, (0..rows as usize).map(|row| Out(arguments.get() as *mut [usize; 3]).nth(row)).collect());
+            stream.push(move || list.into_iter().try_for_each(|[to, from, len]| driver.copy(gpu, to, from, len, false)));
+            return Ok(());
+        }
         let [to, from, count] = [0, 1, 2].map(|index| Out(arguments.nth(index) as *mut usize).get());
         let [unit, rank] = [3, 4].map(|index| Out(arguments.nth(index) as *mut u32).get() as usize);
         let (gpu, dims): (_, Vec<_>) = (stream.gpu, (0..rank).map(|dim| Out(arguments.nth(5) as *mut [usize; 2]).nth(dim)).collect());

@@ -1,6 +1,9 @@
 //! The core's errors as Python exceptions.
 
-use pyo3::exceptions::{PyMemoryError, PyOSError, PyPermissionError, PyRuntimeError, PyTimeoutError, PyValueError};
+use pyo3::exceptions::{
+    PyFileExistsError, PyFileNotFoundError, PyMemoryError, PyOSError, PyPermissionError, PyRuntimeError,
+    PyTimeoutError, PyValueError,
+};
 use pyo3::prelude::*;
 use tensorferry::Error;
 
@@ -17,6 +20,8 @@ pub fn to_python(py: Python<'_>, error: Error) -> PyErr {
         Error::Invalid(_) => return PyValueError::new_err(text),
         Error::Refused(_) => return PyPermissionError::new_err(text),
 
+        Error::NameInUse(_) => return PyFileExistsError::new_err(text),
+        Error::UnknownName(_) => return PyFileNotFoundError::new_err(text),
         Error::Os { source, .. } => {
             // The fourth argument is a code of Windows, from which Python then takes the errno. Elsewhere it is ignored.
             let with_code = |code| PyOSError::new_err((code, text.clone(), py.None(), code));
@@ -24,6 +29,7 @@ pub fn to_python(py: Python<'_>, error: Error) -> PyErr {
         }
         Error::KeeperLost => hook!(py, "tensorferry._errors", "KeeperLost"),
         Error::TicketExpired(_) => hook!(py, "tensorferry._errors", "HandleExpired"),
+        Error::PublisherGone(_) => hook!(py, "tensorferry._errors", "PublisherGone"),
         Error::MessageLost => hook!(py, "tensorferry._errors", "MessageLost"),
         Error::NoCuda(_) | Error::Cuda { .. } => hook!(py, "tensorferry._errors", "CudaError"),
         _ => return PyRuntimeError::new_err(text),

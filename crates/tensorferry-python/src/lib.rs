@@ -9,8 +9,10 @@ mod errors;
 mod export;
 mod functions;
 mod libraries;
+mod publication;
 mod queue;
 mod runtime;
+mod survey;
 mod tensor;
 mod ticket;
 
@@ -35,7 +37,11 @@ mod _native {
     #[pymodule_export]
     use super::libraries::{wrap_array, wrap_buffer, wrap_capsule, wrap_pointer};
     #[pymodule_export]
+    use super::publication::{Publisher, Subscriber};
+    #[pymodule_export]
     use super::queue::Queue;
+    #[pymodule_export]
+    use super::survey::survey;
     #[pymodule_export]
     use super::tensor::Tensor;
     #[pymodule_export]

@@ -10,7 +10,7 @@ use tensorferry::{Device, Error, Group, Item, Message, Receipt, Sending};
 
 use crate::codec;
 use crate::errors::{raise, to_python};
-use crate::runtime::{blocking, hook, within};
+use crate::runtime::{blocking, hook, seconds, within};
 use crate::tensor::parse_device;
 
 /// A queue for any number of producers and consumers, with the methods of `multiprocessing.Queue`.
@@ -57,11 +57,7 @@ fn undeliverable(
 
 #[inline]
 fn limit(block: bool, timeout: Option<f64>) -> PyResult<Option<Duration>> {
-    match timeout {
-        _ if !block => Ok(Some(Duration::ZERO)),
-        Some(seconds) if seconds.is_nan() => Err(PyValueError::new_err("timeout must be a number of seconds, not NaN")),
-        seconds => Ok(seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds.max(0.0)).ok())),
-    }
+    if block { seconds(timeout) } else { Ok(Some(Duration::ZERO)) }
 }
 
 #[pymethods]

@@ -7,6 +7,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
+use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use tensorferry::{Error, Runtime, Wait};
 
@@ -38,6 +39,15 @@ impl Runtime for Interpreter<'_> {
 
     fn check_interrupt(&self) -> tensorferry::Result<()> {
         self.0.check_signals().map_err(|error| Error::Interrupted(error.into()))
+    }
+}
+
+/// A timeout as Python gives it. One that is too long to count has no limit.
+#[inline]
+pub fn seconds(timeout: Option<f64>) -> PyResult<Option<Duration>> {
+    match timeout {
+        Some(seconds) if seconds.is_nan() => Err(PyValueError::new_err("timeout must be a number of seconds, not NaN")),
+        seconds => Ok(seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds.max(0.0)).ok())),
     }
 }
 

@@ -46,6 +46,17 @@ pub enum Error {
     /// A CUDA message was taken whose copy can never finish.
     #[error("a CUDA message was lost: its sender was killed, or hit a CUDA fault, before the copy finished")]
     MessageLost,
+    /// Another writer publishes under this name.
+    #[error("the name {0:?} is in use by another publication of this user; close that one, or choose another name")]
+    NameInUse(String),
+    /// Nobody publishes under this name.
+    #[error("no process of this user publishes {0:?} on this machine; to wait for it, attach with a timeout")]
+    UnknownName(String),
+    /// There will be no newer version under this name from the writer that was attached to.
+    #[error(
+        "the writer of {0:?} has closed it or has died; its last version stays readable, and a new writer needs a new attach"
+    )]
+    PublisherGone(String),
     /// CUDA, or the GPU asked for, is out of this process's reach.
     #[error("{0}")]
     NoCuda(String),

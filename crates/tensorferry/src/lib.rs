@@ -23,8 +23,9 @@ mod trial;
 mod wait;
 
 pub use arena::{Bearer, Group, Stats, finish_sends, pool, stats, trim};
-pub use channel::{Body, Item, Message, Queue, Sending, Ticket};
+pub use channel::{Body, Item, Message, Part, Publisher, Queue, Sending, Subscriber, Ticket, Value, Version, value};
 pub use error::{Error, Receipt, Result};
+pub use group::{Holdings, QueueSurvey, Survey, survey};
 pub use os::{Handle, adopt_handle, die_with, duplicate_handle, limits, raw_handle, tether};
 pub use tensor::{DType, Device, Element, Layout, Tensor};
 pub use wait::{Runtime, Wait};

@@ -11,6 +11,8 @@ _ADAPTERS = {"numpy": "numpy", "torch": "torch", "cupy": "cupy", "jax": "jax", "
 
 
 class Adapter(Protocol):
+    __name__: str
+
     ARRAY: type
     """The library's array class."""
 

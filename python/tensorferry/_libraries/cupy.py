@@ -18,7 +18,7 @@ def wrap(array: Any, copy: bool | None = None) -> Tensor:
     return tensor if is_named else tensor._with_dtype(array.dtype)
 
 
-def _view(tensor: Tensor, dtype: Any, cls: type, state: dict[str, Any] | None) -> Any:
+def view(tensor: Tensor, dtype: Any, cls: type, state: dict[str, Any] | None) -> Any:
     if tensor.device == "cpu":
         return tensor._with_dtype(dtype).numpy()
     reaches = [(size - 1) * stride for size, stride in zip(tensor.shape, tensor.strides, strict=True) if tensor.nbytes]
@@ -38,9 +38,9 @@ def _description(array: Any) -> tuple[Any, ...]:
 
 
 def reduce(array: Any) -> Any:
-    return _view, (wrap(array), *_description(array))
+    return view, (wrap(array), *_description(array))
 
 
 def share(arrays: list[Any]) -> list[Any]:
     pairs = ((array, wrap(array)) for array in arrays)
-    return [array if tensor.is_shared() else _view(tensor._share(), *_description(array)) for array, tensor in pairs]
+    return [array if tensor.is_shared() else view(tensor._share(), *_description(array)) for array, tensor in pairs]

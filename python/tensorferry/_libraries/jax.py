@@ -64,14 +64,14 @@ def _gpu_of(tensor: Tensor) -> Any:
     return next(device for device in jax.local_devices(backend="gpu") if device.local_hardware_id == index)
 
 
-def _restore(contents: Any, beside: Tensor | None, committed: bool, weak_type: bool) -> Any:
+def restore(contents: Any, beside: Tensor | None, committed: bool, weak_type: bool) -> Any:
     array = _rebuild(contents, beside, committed)
     return _weaken(array) if weak_type else array
 
 
 def reduce(array: Any) -> Any:
     device = _device(array)
-    return NotImplemented if device is None else (_restore, (*_parts(array, device), array.committed, array.weak_type))
+    return NotImplemented if device is None else (restore, (*_parts(array, device), array.committed, array.weak_type))
 
 
 def _share(array: Any) -> Any:
@@ -80,7 +80,7 @@ def _share(array: Any) -> Any:
         return array
     contents, beside = _parts(array, device)
     shared = contents._share() if isinstance(contents, Tensor) else numpy.share([contents])[0]
-    return _restore(shared, beside, array.committed, array.weak_type)
+    return restore(shared, beside, array.committed, array.weak_type)
 
 
 def share(arrays: list[Any]) -> list[Any]:

@@ -49,6 +49,16 @@ pub fn decode<'py>(
     }
 }
 
+/// As [`decode`], but never unpickles.
+pub fn decode_plain<'py>(
+    py: Python<'py>,
+    body: &[u8],
+    items: impl Iterator<Item = Item>,
+    deliver: Option<Deliver<'_>>,
+) -> PyResult<Bound<'py, PyAny>> {
+    if body.starts_with(&[tag::PICKLE]) { Err(malformed()) } else { decode(py, body, items, deliver) }
+}
+
 impl<'a, 'py, I: Iterator<Item = Item>> Decoder<'a, 'py, I> {
     #[inline]
     fn array<const N: usize>(&mut self) -> PyResult<[u8; N]> {
@@ -121,6 +131,9 @@ impl<'a, 'py, I: Iterator<Item = Item>> Decoder<'a, 'py, I> {
                     Bound::new(py, Tensor::from(self.tensor(false)?))?,
                     numpy::dtype_of(py, number).ok_or_else(malformed)?,
                 )?
+            }
+            tag::TYPED => {
+                hook!(py, "tensorferry._plain", "build")?.call1((self.value(depth + 1)?, self.value(depth + 1)?))?
             }
             tag::TORCH => Torch::import(py)?.build(py, self.tensor(true)?)?,
             tag::ITEM => into_object(py, self.item(true)?)?,

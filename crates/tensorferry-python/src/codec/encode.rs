@@ -1,6 +1,6 @@
 //! Walking an object tree.
 
-use pyo3::exceptions::PyRuntimeError;
+use pyo3::exceptions::{PyRuntimeError, PyValueError};
 use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyBytes, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
@@ -28,8 +28,10 @@ pub struct Encoded<'py> {
     /// The objects that may occur again, and the indices of all but the first few.
     seen: SmallVec<[Bound<'py, PyAny>; FEW]>,
     indices: FxHashMap<usize, usize>,
-    /// The tuples that are still being written, which the decoder could not refer to yet.
+    /// The tuples and typed values that are still being written, which the decoder could not refer to yet.
     open_tuples: SmallVec<[usize; 4]>,
+    /// The whole tree, if it must not be pickled.
+    plain: Option<Bound<'py, PyAny>>,
 }
 
 enum Stop {
@@ -64,10 +66,22 @@ pub fn encode<'py>(object: &Bound<'py, PyAny>, message: &mut Encoded<'py>) -> Py
     }
 }
 
+/// Encodes a tree of arrays and plain data.
+pub fn encode_plain<'py>(tree: &Bound<'py, PyAny>) -> PyResult<Encoded<'py>> {
+    let mut message = Encoded { plain: Some(tree.clone()), ..Encoded::default() };
+    match message.value(tree, 0) {
+        Ok(()) => Ok(message),
+        Err(Stop::Failed(error)) => Err(error),
+        Err(Stop::NeedsPickle) => Err(PyValueError::new_err(format!(
+            "cannot publish a tree that contains itself, is over {MAX_DEPTH} levels deep, or has a string of 4 GiB"
+        ))),
+    }
+}
+
 /// Whether `object` travels as an item.
 #[pyfunction]
 pub fn is_leaf(object: &Bound<'_, PyAny>) -> PyResult<bool> {
-    Ok(leaf(object)?.is_some())
+    Ok(leaf(object, false)?.is_some())
 }
 
 /// An object that travels as an item.
@@ -79,8 +93,9 @@ struct Leaf<'py> {
     lender: Bound<'py, PyAny>,
 }
 
+/// With `is_plain`, only arrays are leaves, and nothing counts of them but their values.
 #[inline]
-fn leaf<'py>(object: &Bound<'py, PyAny>) -> PyResult<Option<Leaf<'py>>> {
+fn leaf<'py>(object: &Bound<'py, PyAny>, is_plain: bool) -> PyResult<Option<Leaf<'py>>> {
     let py = object.py();
     let leaf = |item, tag| Leaf { item, tag, numpy_type: None, lender: object.clone() };
     if numpy::is_array(object)? {
@@ -89,12 +104,13 @@ fn leaf<'py>(object: &Bound<'py, PyAny>) -> PyResult<Option<Leaf<'py>>> {
         return Ok(array.map(|(tensor, number)| Leaf { numpy_type: Some(number), ..leaf(tensor.into(), tag::NUMPY) }));
     }
     if let Some(torch) = Torch::get(py)?.filter(|torch| torch.is_tensor(object)) {
-        return Ok(torch
-            .read_whole(object)?
-            .map(|(tensor, lender)| Leaf { lender, ..leaf(tensor.into(), tag::TORCH) }));
+        let read = if is_plain { torch.read(object, false) } else { torch.read_whole(object) }?;
+        return Ok(read.map(|(tensor, lender)| Leaf { lender, ..leaf(tensor.into(), tag::TORCH) }));
     }
     let item = if let Ok(tensor) = object.cast_exact::<Tensor>() {
         tensor.get().numpy_dtype.is_none().then(|| tensor.get().on_current_stream(py)).transpose()?.map(Item::Tensor)
+    } else if is_plain {
+        None
     } else if let Ok(queue) = object.cast::<Queue>() {
         Some(queue.get().open()?.into())
     } else {
@@ -106,9 +122,15 @@ fn leaf<'py>(object: &Bound<'py, PyAny>) -> PyResult<Option<Leaf<'py>>> {
 impl<'py> Encoded<'py> {
     fn value(&mut self, object: &Bound<'py, PyAny>, depth: usize) -> Result<(), Stop> {
         if let Ok(text) = object.cast_exact::<PyString>() {
-            self.bytes(object, tag::STR, text.to_str().map_err(|_| Stop::NeedsPickle)?.as_bytes())
+            match text.to_str() {
+                Ok(text) => self.bytes(object, tag::STR, text.as_bytes()),
+                Err(_) => self.typed(object, 0, depth),
+            }
         } else if let Ok(int) = object.cast_exact::<PyInt>() {
-            self.scalar(tag::INT, &int.extract::<i64>().map_err(|_| Stop::NeedsPickle)?.to_ne_bytes())
+            match int.extract::<i64>() {
+                Ok(int) => self.scalar(tag::INT, &int.to_ne_bytes()),
+                Err(_) => self.typed(object, 0, depth),
+            }
         } else if let Ok(float) = object.cast_exact::<PyFloat>() {
             self.scalar(tag::FLOAT, &float.value().to_ne_bytes())
         } else if object.is_none() {
@@ -117,7 +139,7 @@ impl<'py> Encoded<'py> {
             self.scalar(if flag.is_true() { tag::TRUE } else { tag::FALSE }, &[])
         } else if let Ok(bytes) = object.cast_exact::<PyBytes>() {
             self.bytes(object, tag::BYTES, bytes.as_bytes())
-        } else if depth == MAX_DEPTH {
+        } else if depth >= MAX_DEPTH {
             Err(Stop::NeedsPickle)
         } else {
             self.compound(object, depth)
@@ -188,12 +210,26 @@ impl<'py> Encoded<'py> {
             tuple.iter().try_for_each(|value| self.value(&value, depth + 1))?;
             self.open_tuples.pop();
             Ok(())
-        } else {
-            let Leaf { item, tag, numpy_type, lender } = leaf(object)?.ok_or(Stop::NeedsPickle)?;
+        } else if let Some(Leaf { item, tag, numpy_type, lender }) = leaf(object, self.plain.is_some())? {
             self.items.push(item);
             self.lenders.push(lender);
             self.scalar(tag | remember, numpy_type.as_slice())
+        } else {
+            self.typed(object, remember, depth)
         }
+    }
+
+    /// Writes a value that has no tag of its own, where the message cannot be pickled.
+    #[cold]
+    fn typed(&mut self, object: &Bound<'py, PyAny>, remember: u8, depth: usize) -> Result<(), Stop> {
+        let tree = self.plain.as_ref().filter(|_| depth < MAX_DEPTH).ok_or(Stop::NeedsPickle)?;
+        let parts: [Bound<'py, PyAny>; 2] =
+            hook!(object.py(), "tensorferry._plain", "take_apart")?.call1((object, tree))?.extract()?;
+        self.open_tuples.push(object.as_ptr() as usize);
+        self.body.push(tag::TYPED | remember);
+        parts.iter().try_for_each(|part| self.value(part, depth + 1))?;
+        self.open_tuples.pop();
+        Ok(())
     }
 
     fn dict(&mut self, dict: &Bound<'py, PyDict>, remember: u8, depth: usize) -> Result<(), Stop> {

@@ -61,15 +61,27 @@ impl Group {
                 })?
             }
         };
-        Self::enter(|| Member::found(budget, wait), Registry::living_home)
+        let founded = Self::enter(|| Member::found(budget, wait), Registry::living_home)?.or_home();
+        Ok(REGISTRY.with(|registry| registry.living_home()).unwrap_or(founded))
     }
 
     /// Founds a further group, in which at most `budget` bytes of host memory may be in use.
     pub fn found(budget: u64, wait: &Wait<'_>) -> Result<Self> {
-        Self::enter(|| Member::found(budget, wait), |_| None)
+        Self::enter(|| Member::found(budget, wait), |_| None).map(Self::or_home)
     }
 
     pub(crate) fn join(name: u128, wait: &Wait<'_>) -> Result<Self> {
+        Self::visit(name, wait).map(Self::or_home)
+    }
+
+    /// Makes it the home group, if there is none.
+    fn or_home(self) -> Self {
+        REGISTRY.with(|registry| registry.home = registry.living_home().or_else(|| Some(self.clone())));
+        self
+    }
+
+    /// Joins a group in which this process is to make nothing of its own.
+    pub(crate) fn visit(name: u128, wait: &Wait<'_>) -> Result<Self> {
         let joined = |registry: &Registry| {
             registry.all().find(|group| group.control().name() == name && group.member.seat().is_ok())
         };
@@ -90,7 +102,6 @@ impl Group {
             serve(registry).unwrap_or_else(|| {
                 registry.groups.retain(|group| group.strong_count() > 0);
                 registry.groups.push(Arc::downgrade(&group.0));
-                registry.home = registry.living_home().or_else(|| Some(group.clone()));
                 group
             })
         }))

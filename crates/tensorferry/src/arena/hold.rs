@@ -119,6 +119,11 @@ impl Hold {
         self.group.control().segment_of(self.id).space()
     }
 
+    /// Whether nothing else in any process refers to the block.
+    pub fn is_last(&self) -> bool {
+        Ledger::with(|ledger| ledger.is_last(self))
+    }
+
     /// Where the block is, mapping its segment if need be.
     pub fn span(&self, wait: &Wait<'_>) -> Result<Span> {
         self.group.retry(wait, || self.group.span(self.id) as Result<_, Stall<'_>>)

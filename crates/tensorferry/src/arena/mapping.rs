@@ -15,7 +15,8 @@ use crate::{Error, Result, Wait};
 enum Mapped {
     /// The pinning comes first, so that it is undone first.
     Host(Option<Pinning>, os::Mapping),
-    Device(DeviceMapping),
+    /// With a second mapping that cannot be written, once a reader of a publication has needed it.
+    Device(DeviceMapping, Option<DeviceMapping>),
 }
 
 /// What calls need to know of a mapping, without a lock. It describes a segment while `key` is that
@@ -100,11 +101,11 @@ impl Group {
                 return Ok(());
             }
             let mapped = match gpu {
-                Some(gpu) => Mapped::Device(DeviceMapping::new(gpu.or_peer(user), &handle, len)?),
+                Some(gpu) => Mapped::Device(DeviceMapping::new(gpu.or_peer(user), &handle, len)?, None),
                 None => Mapped::Host(None, os::Mapping::new(&handle, len).during("map shared memory")?),
             };
             let base = match &mapped {
-                Mapped::Device(mapping) => mapping.base(),
+                Mapped::Device(mapping, _) => mapping.base(),
                 Mapped::Host(_, mapping) => mapping.base(),
             };
             entry.base.store(base, Relaxed);
@@ -195,7 +196,7 @@ impl Hold {
         let owner = Gpu::by_index(entry.gpu.load(Relaxed).wrapping_sub(1))?;
         let is_closed = |gpu: &&Gpu| entry.open_to.load(Acquire) >> (gpu.index % 64) & 1 == 0;
         let open = |gpu: &Gpu| {
-            gpu.allow(entry.base.load(Relaxed), entry.len.load(Relaxed))?;
+            gpu.allow(entry.base.load(Relaxed), entry.len.load(Relaxed), true)?;
             entry.open_to.fetch_or(1 << (gpu.index % 64), Release);
             Ok(())
         };
@@ -215,6 +216,30 @@ impl Hold {
             os::Mapping::copy_on_write(&handle, offset - lead..offset + span.len).during("map shared memory")?;
         let address = mapping.base() + lead;
         Ok((mapping, address))
+    }
+
+    /// The address of this mapped block of `gpu` in a further mapping, through which that GPU can only read.
+    pub fn map_read_only(&self, gpu: &'static Gpu, wait: &Wait<'_>) -> Result<usize> {
+        let (control, owners) = (self.group.control(), &self.group.mappings.owners);
+        let (segment, offset) = (control.segment_of(self.id), control.descriptor(self.id).offset.get() as usize * UNIT);
+        let base = |handle: Option<&os::Handle>| {
+            owners.with(|owners| {
+                let Some((_, Mapped::Device(_, read_only))) = owners.get_mut(&segment.key.get()) else {
+                    return Ok(None);
+                };
+                if let (None, Some(handle)) = (&read_only, handle) {
+                    let mapping = DeviceMapping::new(gpu, handle, segment.bytes())?;
+                    gpu.allow(mapping.base(), segment.bytes(), false)?;
+                    *read_only = Some(mapping);
+                }
+                Result::Ok(read_only.as_ref().map(DeviceMapping::base))
+            })
+        };
+        let base = match base(None)? {
+            Some(base) => Some(base),
+            None => self.attachment(wait).and_then(|handle| wait.detached(|| base(Some(&handle))))?,
+        };
+        base.map(|base| base + offset).ok_or(Error::Corrupt("a block is not on the GPU that it is said to be on"))
     }
 
     /// Whether this process has pinned the block's segment.

@@ -1,6 +1,5 @@
 //! Reports on memory, and giving it back on request.
 
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::{Group, loans, parking, private};
@@ -44,7 +43,7 @@ pub fn stats(wait: &Wait<'_>) -> Result<Stats> {
         stats.queue_bytes += tx.heap(Space::QUEUE).used.get();
         stats.host_bytes_reserved += tx.resident();
         stats.host_bytes_budget = stats.host_bytes_budget.saturating_add(tx.budget());
-        stats.members += processes(&tx).count() as u64;
+        stats.members += tx.processes().count() as u64;
         for heap in tx.gpu_spaces().map(|space| tx.heap(space)) {
             stats.device_bytes_in_use += heap.used.get();
             stats.device_bytes_reserved += heap.capacity.get();
@@ -76,12 +75,6 @@ fn settled_groups(trim: bool, wait: &Wait<'_>) -> Result<Vec<Group>> {
         parking::drain_for(SETTLE, wait);
     }
     Ok(groups)
-}
-
-/// The seat and pid of every member that is a process.
-fn processes(control: &Control) -> impl Iterator<Item = (u32, u32)> {
-    let seats = (0..).zip(&control.members).filter(|(_, seat)| seat.token.load(Relaxed) != 0);
-    seats.map(|(member, seat)| (member, seat.pid.load(Relaxed))).filter(|(_, pid)| *pid != 0)
 }
 
 impl Group {
@@ -142,7 +135,8 @@ fn holders(control: &Control, space: Space) -> String {
         if counts { control.descriptor(id).bytes() as u64 } else { 0 }
     };
     let claims = control.used_descriptors().filter(|(_, claim)| claim.is(Kind::Claim));
-    let mut holders: Vec<(String, u64)> = processes(control)
+    let mut holders: Vec<(String, u64)> = control
+        .processes()
         .map(|(member, pid)| (format!("process {pid}"), control.held_by(member).map(bytes).sum()))
         .collect();
     holders.push((

@@ -83,6 +83,11 @@ impl Stub {
             Error::KeeperLost => Error::TicketExpired("its group has ended, or has lost its keeper"),
             error => error,
         })?;
+        self.redeem_in(&group, wait)
+    }
+
+    /// As [`Self::redeem`], in its group, which this process has joined.
+    pub fn redeem_in(self, group: &Group, wait: &Wait<'_>) -> Result<Hold> {
         group.retry(wait, || {
             Ledger::with(|ledger| {
                 let (seat, tx) = (group.member.seat()?, group.try_begin()?);
@@ -102,7 +107,7 @@ impl Stub {
                 let released = tx.release(self.bearer, self.ticket);
                 debug_assert!(released);
                 tx.commit();
-                Ok(ledger.adopt(&group, self.block))
+                Ok(ledger.adopt(group, self.block))
             })
         })
     }

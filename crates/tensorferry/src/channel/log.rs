@@ -55,6 +55,8 @@ pub(super) enum Popped<'a> {
 #[derive(Clone, Copy)]
 pub(super) enum Purpose<'a> {
     Receive(&'a Preparations),
+    /// Hold its blocks, and leave it there.
+    Peek(&'a Preparations),
     /// Drop it, whether or not it is ready, provided that it is this one.
     Discard(Receipt),
 }
@@ -186,7 +188,9 @@ impl Log {
         let copy = || unsafe { std::slice::from_raw_parts(start, len) }.to_vec();
         if claims == 0 {
             let record = copy();
-            header.advance(End::Head, end);
+            if !matches!(purpose, Purpose::Peek(_)) {
+                header.advance(End::Head, end);
+            }
             return Ok(Some(Popped::Taken { record, blocks: Vec::new() }));
         }
         let Some(ledger) = ledger else { return Ok(None) };
@@ -197,7 +201,7 @@ impl Log {
             return Err(BAD_RECORD.into());
         }
         for &id in &ids {
-            let Purpose::Receive(prepared) = purpose else { break };
+            let (Purpose::Receive(prepared) | Purpose::Peek(prepared)) = purpose else { break };
             let unready: fn(Hold, Receipt) -> Popped<'static> = match self.fence(&tx, id, prepared) {
                 Ok(None) => continue,
                 Ok(Some(fence)) => match fence.state() {
@@ -216,8 +220,13 @@ impl Log {
             tx.commit();
             return Ok(Some(unready(ledger.adopt(group, id), Receipt(head.count()))));
         }
-        ids.iter().for_each(|_| tx.take_claim(self.hold.id, seat));
-        tx.commit_by_move(self.hold.id, header, End::Head, end);
+        if let Purpose::Peek(_) = purpose {
+            ids.iter().for_each(|id| tx.hold(seat, *id));
+            tx.commit();
+        } else {
+            ids.iter().for_each(|_| tx.take_claim(self.hold.id, seat));
+            tx.commit_by_move(self.hold.id, header, End::Head, end);
+        }
         let blocks = ids.into_iter().map(|id| ledger.adopt(group, id)).collect();
         Ok(Some(if lost { Popped::Lost(blocks) } else { Popped::Taken { record, blocks } }))
     }

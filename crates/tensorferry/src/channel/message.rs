@@ -46,6 +46,8 @@ pub enum Sending {
     Copy,
     /// Passes it on as it is. The sender promises not to write to it again.
     PassOn,
+    /// As `PassOn`, with the sender's word that no GPU work on such tensors is still queued.
+    Finished,
 }
 
 /// A received message.

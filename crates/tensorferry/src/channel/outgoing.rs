@@ -11,12 +11,12 @@ use super::{Item, Sending, ticket};
 use crate::arena::{Block, Escort, Group, Hold, SendFence, Stub};
 use crate::cuda::Gpu;
 use crate::shared::{Id, MAX_CLAIMS, Space};
-use crate::tensor::{Layout, Plan, SMALL, Tensor, copy_bytes};
+use crate::tensor::{Batch, Plan, SMALL, Tensor, copy_bytes};
 use crate::testing::kill_point;
 use crate::{Error, Result, Wait};
 
-/// The GPU copies behind one fence: each source, its destination's hold and address, and the packed layout.
-type Copies = Vec<(Tensor, Arc<Hold>, usize, Layout)>;
+/// The GPU copies behind one fence, and each one's source and destination.
+type Copies = (Batch, Vec<(Tensor, Arc<Hold>)>);
 
 /// A message whose snapshots have been taken, ready to be queued.
 pub(super) struct Outgoing<'a> {
@@ -24,8 +24,7 @@ pub(super) struct Outgoing<'a> {
     /// The envelope up to the body.
     head: Vec<u8>,
     body: &'a [u8],
-    /// The bytes in all the tensors.
-    total: usize,
+    on_host: Batch,
     spilled: bool,
     uses_gpu: bool,
     /// The shipments' blocks, the items' in order, then those that no item names, and a spilled envelope's last.
@@ -45,13 +44,11 @@ impl<'a> Outgoing<'a> {
         head.extend(u32::try_from(items.len()).map_err(|_| too_many_blocks())?.to_ne_bytes());
         head.extend(body.len().to_ne_bytes());
         let (claims, holds, extras, fences, shipments, escorts) = Default::default();
-        let sizes = items.iter().map(|item| if let Item::Tensor(tensor) = item { tensor.layout().nbytes() } else { 0 });
-        let total = sizes.fold(0, usize::saturating_add);
         let mut message = Self {
             group,
             head,
             body,
-            total,
+            on_host: Batch::default(),
             spilled: false,
             uses_gpu: false,
             claims,
@@ -75,6 +72,9 @@ impl<'a> Outgoing<'a> {
             }
             message.check_claims()?;
         }
+        // SAFETY: the items are alive, the blocks have their packed sizes, and nobody else knows of those.
+        unsafe { message.on_host.execute(wait) };
+        kill_point("copied the tensors");
         message.finish(wait)?;
         Ok(message)
     }
@@ -91,7 +91,7 @@ impl<'a> Outgoing<'a> {
         let gpu = tensor.device().gpu(wait)?;
         let reference = tensor.reference(sending == Sending::Copy);
         let mut fence = None;
-        if let Some(gpu) = gpu {
+        if let Some(gpu) = gpu.filter(|_| reference.is_none() || sending != Sending::Finished) {
             tensor.order_before(tensor.stream(), wait)?;
             if reference.is_none() && !self.group.shares(gpu)? {
                 return self.add_staged(gpu, tensor);
@@ -118,12 +118,13 @@ impl<'a> Outgoing<'a> {
         let (address, warm) = (allocation.span.address, allocation.warm);
         let hold = Arc::new(allocation.into_parts().0);
         self.head.tensor(&packed, Placement { offset: 0, shared: false, read_only: false });
-        match fence {
-            Some(fence) => self.fences[fence].1.push((tensor.clone(), hold.clone(), address, packed)),
-            // SAFETY: the block has the packed size, and nobody else knows of it.
-            None => unsafe { tensor.pack(address, &packed, warm, self.total, wait) },
+        match fence.map(|fence| &mut self.fences[fence].1) {
+            Some((batch, sides)) => {
+                batch.add(tensor, &packed, address, warm);
+                sides.push((tensor.clone(), hold.clone()));
+            }
+            None => self.on_host.add(tensor, &packed, address, warm),
         }
-        kill_point("copied a tensor");
         self.claim(hold);
         Ok(())
     }
@@ -201,7 +202,7 @@ impl<'a> Outgoing<'a> {
         }
         gpu.bind()?.refuse_capture(stream)?;
         self.uses_gpu = true;
-        self.fences.push((SendFence::new(self.group, gpu, stream, wait)?, Vec::new()));
+        self.fences.push((SendFence::new(self.group, gpu, stream, wait)?, Copies::default()));
         Ok(self.fences.len() - 1)
     }
 
@@ -212,14 +213,11 @@ impl<'a> Outgoing<'a> {
             self.claims.insert_many(2 * index, blocks.iter().map(|hold| hold.id));
             self.holds.extend(blocks.map(|hold| hold as _));
         }
-        for (fence, copies) in std::mem::take(&mut self.fences) {
+        for (fence, (batch, sides)) in std::mem::take(&mut self.fences) {
             wait.detached(|| {
                 let _bound = fence.gpu.bind()?;
                 // SAFETY: the blocks have the packed sizes, and the launch keeps both sides until the stream is done with them.
-                let queued = copies
-                    .iter()
-                    .try_for_each(|(source, _, to, packed)| unsafe { source.enqueue_pack(fence.gpu, *to, packed) });
-                queued.and(fence.launch(Box::new(copies)))
+                unsafe { batch.enqueue(fence.gpu, fence.stream) }.and(fence.launch(Box::new(sides)))
             })?;
             self.claim(fence.hold);
         }

@@ -14,7 +14,7 @@ use super::wire::{MALFORMED, Reader};
 use crate::arena::{Group, Hold, PrivateBlock, SendFence};
 use crate::cuda::{Event, Gpu, Stream};
 use crate::shared::{Fence, Space, UNIT};
-use crate::tensor::{DType, Device, Direction, Layout, Piece, Tensor, relay};
+use crate::tensor::{Batch, DType, Device, Direction, Layout, Piece, Tensor, relay};
 use crate::{Result, Wait};
 
 /// Tensors that are about to be staged, each with its packed layout.
@@ -42,14 +42,15 @@ impl Shipment {
         let fence = SendFence::with_manifest(group, gpu, stream, &manifest, wait)?;
         let (warm, (hold, span)) = (host.warm, host.into_parts());
         let blocks = [fence.hold.clone(), Arc::new(hold)];
+        let mut batch = Batch::default();
+        for ((source, packed), (offset, _)) in tensors.iter().zip(spread(sizes.into_iter())) {
+            batch.add(source, packed, scratch.address + offset, 0);
+        }
         let packed = wait.detached(|| {
-            let _bound = gpu.bind()?;
-            let mut places = tensors.iter().zip(spread(sizes.into_iter()));
+            let bound = gpu.bind()?;
             // SAFETY: the scratch block has room for all. Both sides are kept until the stream is done with them.
-            let queued = places.try_for_each(|((source, packed), (offset, _))| unsafe {
-                source.enqueue_pack(gpu, scratch.address + offset, packed)
-            });
-            queued.and_then(|()| Event::record(gpu, stream)).inspect_err(|_| drop(_bound.synchronise(stream)))
+            let queued = unsafe { batch.enqueue(gpu, stream) };
+            queued.and_then(|()| Event::record(gpu, stream)).inspect_err(|_| drop(bound.synchronise(stream)))
         })?;
         let job =
             courier::Job { packed, scratch, len, host: (blocks[1].clone(), span.address, warm), fence: fence.clone() };

@@ -21,6 +21,7 @@ pub(crate) struct Gpu {
     probe: Once,
     pub(super) copies: Once,
     pub(super) gather: Once,
+    pub(super) copy_list: Once,
     pub(super) knowledge: super::transport::Knowledge,
 }
 
@@ -56,7 +57,7 @@ impl Gpu {
             call!(table, cuDeviceGet(&mut device, index))?;
             call!(table, cuDeviceGetUuid_v2(&mut uuid, device))?;
         }
-        let [context, mark, probe, copies, gather] = Default::default();
+        let [context, mark, probe, copies, gather, copy_list] = Default::default();
         Ok(Self {
             table,
             device,
@@ -67,6 +68,7 @@ impl Gpu {
             probe,
             copies,
             gather,
+            copy_list,
             knowledge: Default::default(),
         })
     }

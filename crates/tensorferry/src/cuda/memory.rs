@@ -37,8 +37,9 @@ impl Gpu {
     }
 
     /// Gives this GPU access to a whole [`DeviceMapping`]. It needs no context.
-    pub fn allow(&self, base: usize, len: usize) -> Result<()> {
-        let access = MemAccessDesc { location: self.location(), flags: table::MEM_ACCESS_FLAGS_PROT_READWRITE };
+    pub fn allow(&self, base: usize, len: usize, may_write: bool) -> Result<()> {
+        let flags = if may_write { table::MEM_ACCESS_FLAGS_PROT_READWRITE } else { table::MEM_ACCESS_FLAGS_PROT_READ };
+        let access = MemAccessDesc { location: self.location(), flags };
         // SAFETY: the description is valid, and the driver checks the range.
         unsafe { call!(self.table, cuMemSetAccess(base as Address, len, &access, 1)) }
     }

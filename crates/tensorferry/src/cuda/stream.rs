@@ -1,17 +1,9 @@
 //! Work that we queue on a caller's stream.
 
-use std::ffi::c_void;
-
 use super::driver::call;
 use super::gpu::Bound;
 use super::table;
 use crate::{Error, Result};
-
-const GATHER: &str = concat!(include_str!("gather.ptx"), "\0");
-/// The length of the kernel's `dims`: 64 dimensions longer than one overflow any address space.
-const GATHER_RANK: usize = 65;
-const GATHER_THREADS: u32 = 256;
-const GATHER_BLOCKS: u64 = 1 << 16;
 
 /// A `CUstream` of a GPU's primary context. The default is the legacy default stream.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Debug, Default)]
@@ -65,68 +57,6 @@ impl Bound {
     pub unsafe fn copy(&self, to: usize, from: usize, len: usize, stream: Stream) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe { call!(self.gpu.table, cuMemcpyAsync(to as u64, from as u64, len, stream.0)) }
-    }
-
-    /// Queues the packing of runs of `run` bytes, laid out by `dims` (size and stride, outermost first).
-    ///
-    /// # Safety
-    /// As for [`Self::copy`]. This GPU must be able to address both sides.
-    pub unsafe fn gather(
-        &self,
-        to: usize,
-        from: usize,
-        run: usize,
-        dims: &[(usize, isize)],
-        stream: Stream,
-    ) -> Result<()> {
-        let table = self.gpu.table;
-        let kernel = self.gpu.gather.get(|kernel| {
-            let mut module = 0;
-            // SAFETY: the image and the name end in a NUL.
-            unsafe {
-                call!(table, cuModuleLoadData(&mut module, GATHER.as_ptr().cast()))?;
-                call!(table, cuModuleGetFunction(kernel, module, c"gather".as_ptr()))
-            }
-        })?;
-        let mut unit = 1u32
-            << dims.iter().fold(to | from | run | 16, |bits, (_, stride)| bits | *stride as usize).trailing_zeros();
-        let mut packed = [[0u64; 2]; GATHER_RANK];
-        let inner = (run / unit as usize, unit as isize);
-        let mut rank = 0u32;
-        for (size, stride) in [inner].iter().chain(dims.iter().rev()).filter(|(size, _)| *size > 1) {
-            packed[rank as usize] = [*size as u64, *stride as u64];
-            rank += 1;
-        }
-        let mut count: u64 = packed[..rank as usize].iter().map(|[size, _]| size).product();
-        let blocks = count.div_ceil(GATHER_THREADS.into()).min(GATHER_BLOCKS) as u32;
-        let (mut to, mut from) = (to, from);
-        let mut arguments: [*mut c_void; 6] = [
-            (&raw mut to).cast(),
-            (&raw mut from).cast(),
-            (&raw mut count).cast(),
-            (&raw mut unit).cast(),
-            (&raw mut rank).cast(),
-            (&raw mut packed).cast(),
-        ];
-        // SAFETY: the arguments match the kernel's, and the caller vouches for the memory.
-        unsafe {
-            call!(
-                table,
-                cuLaunchKernel(
-                    kernel,
-                    blocks,
-                    1,
-                    1,
-                    GATHER_THREADS,
-                    1,
-                    1,
-                    0,
-                    stream.0,
-                    arguments.as_mut_ptr(),
-                    std::ptr::null_mut()
-                )
-            )
-        }
     }
 
     /// Has the stream write `value` to pinned host memory, after all that is queued on it.

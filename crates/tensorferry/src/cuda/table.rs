@@ -23,6 +23,7 @@ pub(super) const MEMHOSTREGISTER_PORTABLE: c_uint = 1;
 pub(super) const MEMHOSTREGISTER_DEVICEMAP: c_uint = 2;
 pub(super) const MEM_ALLOCATION_TYPE_PINNED: c_int = 1;
 pub(super) const MEM_LOCATION_TYPE_DEVICE: c_int = 1;
+pub(super) const MEM_ACCESS_FLAGS_PROT_READ: c_int = 1;
 pub(super) const MEM_ACCESS_FLAGS_PROT_READWRITE: c_int = 3;
 pub(super) const MEMORYTYPE_DEVICE: c_int = 2;
 pub(super) const POINTER_ATTRIBUTE_MEMORY_TYPE: c_int = 2;

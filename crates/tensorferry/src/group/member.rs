@@ -206,7 +206,7 @@ fn start_keeper() -> Result<Link> {
 }
 
 /// Waits for its turn at a crowded door, for as long as the keeper `is_there`.
-fn connect(name: u128, is_there: impl Fn() -> bool, wait: &Wait<'_>) -> Result<Link> {
+pub(super) fn connect(name: u128, is_there: impl Fn() -> bool, wait: &Wait<'_>) -> Result<Link> {
     let since = Instant::now();
     loop {
         let error = match Link::connect(&protocol::address(name)) {
@@ -226,36 +226,50 @@ fn connect(name: u128, is_there: impl Fn() -> bool, wait: &Wait<'_>) -> Result<L
 }
 
 /// Sends a request and waits for its reply. The handle is absent if none was asked for, or it is gone.
-fn exchange(link: &Link, request: Request, handle: Option<&Handle>, wait: &Wait<'_>) -> Result<Option<Handle>> {
+pub(super) fn exchange(
+    link: &Link,
+    request: Request,
+    handle: Option<&Handle>,
+    wait: &Wait<'_>,
+) -> Result<Option<Handle>> {
     match link.send(&request.encode(), handle) {
         Err(error) if matches!(error.kind(), ErrorKind::BrokenPipe | ErrorKind::ConnectionReset) => {
             return Err(Error::KeeperLost);
         }
         sent => sent.during("reach the group's keeper")?,
     }
-    let (since, mut packet) = (Instant::now(), [0; PACKET + 1]);
-    let (reply, handle) = loop {
-        match link.receive(&mut packet) {
-            Received::Packet { len, handle } => break (Reply::decode(&packet[..len]), handle),
-            Received::Closed => return Err(Error::KeeperLost),
-            Received::Nothing => {
-                let slice = wait.slice_with_grace(since)?;
-                wait.detached(|| os::wait_for_any(&[link.source()], slice));
-            }
-        }
-    };
+    let mut packet = [0; PACKET + 1];
+    let Received::Packet { len, handle } = receive(link, &mut packet, wait)? else { return Err(Error::KeeperLost) };
     let without_handle = |action| Err(std::io::Error::other(os::NO_HANDLE_CAUSE)).during(action);
-    match reply {
+    match Reply::decode(&packet[..len]) {
         Ok(Reply::Done) if handle.is_none() && matches!(request, Request::Join | Request::Fetch(_)) => {
             without_handle("receive shared memory")
         }
         Ok(Reply::Done | Reply::Gone) => Ok(handle),
         Ok(Reply::Full) => without_handle("give shared memory to the group's keeper"),
-        Err(Unreadable::Version(theirs)) => Err(Error::Refused(format!(
-            "the group speaks tensorferry protocol version {theirs}, and this process version {VERSION}; install the same release for both"
-        ))),
+        Err(Unreadable::Version(theirs)) => Err(other_version(theirs)),
         Ok(Reply::Refused) | Err(Unreadable::Malformed) => {
             Err(Error::Corrupt("the keeper and this process did not understand each other"))
         }
     }
+}
+
+/// Waits for a packet, or for the link to close.
+pub(crate) fn receive(link: &Link, packet: &mut [u8], wait: &Wait<'_>) -> Result<Received> {
+    let since = Instant::now();
+    loop {
+        match link.receive(packet) {
+            Received::Nothing => {
+                let slice = wait.slice_with_grace(since)?;
+                wait.detached(|| os::wait_for_any(&[link.source()], slice));
+            }
+            received => return Ok(received),
+        }
+    }
+}
+
+pub(crate) fn other_version(theirs: u32) -> Error {
+    Error::Refused(format!(
+        "the group speaks tensorferry protocol version {theirs}, and this process version {VERSION}; install the same release for both"
+    ))
 }

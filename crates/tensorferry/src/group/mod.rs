@@ -10,7 +10,9 @@ pub(crate) mod fuzz;
 mod member;
 mod protocol;
 mod server;
+mod survey;
 mod vault;
 
-pub(crate) use member::{Enrolment, Member};
+pub(crate) use member::{Enrolment, Member, other_version, receive};
 pub(crate) use server::serve;
+pub use survey::{Holdings, QueueSurvey, Survey, survey};

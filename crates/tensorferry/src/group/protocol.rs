@@ -13,6 +13,11 @@ pub(super) fn address(name: u128) -> String {
     format!("tensorferry-{name:032x}")
 }
 
+/// The name of the group whose socket is `door`, if it is a group's.
+pub(super) fn name_at(door: &str) -> Option<u128> {
+    u128::from_str_radix(door.rsplit_once('-')?.1, 16).ok().filter(|name| address(*name) == door)
+}
+
 #[derive(Clone, Copy, PartialEq, Eq, Debug)]
 pub(super) enum Request {
     /// The first packet that a keeper gets. It carries the control region.

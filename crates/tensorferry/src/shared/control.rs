@@ -316,6 +316,17 @@ impl Control {
             .map(|member| member as MemberId)
     }
 
+    /// The token of whoever has `seat`; zero if nobody does.
+    pub fn token_of(&self, seat: MemberId) -> u32 {
+        self.members.get(seat as usize).map_or(0, |seat| seat.token.load(Acquire))
+    }
+
+    /// The seat and pid of every member that is a process.
+    pub fn processes(&self) -> impl Iterator<Item = (MemberId, u32)> {
+        let seats = (0..).zip(&self.members).filter(|(_, seat)| seat.token.load(Acquire) != 0);
+        seats.map(|(member, seat)| (member, seat.pid.load(Relaxed))).filter(|(_, pid)| *pid != 0)
+    }
+
     pub fn vacate(&self, member: MemberId) {
         self.members[member as usize].token.store(0, Release);
     }

@@ -35,6 +35,14 @@ impl Control {
             .flat_map(|(bits, base)| (0..32).filter(move |bit| bits >> bit & 1 != 0).map(move |bit| base + bit))
     }
 
+    /// The blocks that `holder` claims, oldest first. Without the lock the list may be wrong, but it ends, and has only ids.
+    pub fn claims(&self, holder: Id, lane: Lane) -> impl Iterator<Item = Id> {
+        let first = Some(self.descriptor(holder).lanes[lane as usize].first.get()).filter(|claim| self.is_id(*claim));
+        let next = |claim: &Id| Some(self.descriptor(*claim).next.get()).filter(|claim| self.is_id(*claim));
+        let claims = std::iter::successors(first, next).take(self.last_id.get() as usize);
+        claims.map(|claim| self.descriptor(claim).target.get()).take_while(|block| self.is_id(*block))
+    }
+
     /// Every descriptor that was ever used.
     pub fn used_descriptors(&self) -> impl Iterator<Item = (Id, &Descriptor)> {
         (0..).zip(&self.descriptors).skip(1).take(self.last_id.get() as usize)
@@ -82,13 +90,6 @@ impl Tx<'_> {
         self.change_refs(block, 1);
         self.append(holder, lane, claim, claim);
         Ok(())
-    }
-
-    /// The blocks that `holder` claims, oldest first.
-    pub fn claims(&self, holder: Id, lane: Lane) -> impl Iterator<Item = Id> {
-        let first = self.descriptor(holder).lanes[lane as usize].first.get();
-        let claims = std::iter::successors(Some(first), |claim| Some(self.descriptor(*claim).next.get()));
-        claims.take_while(|claim| *claim != NONE).map(|claim| self.descriptor(claim).target.get())
     }
 
     /// Turns the oldest claim of `holder` into a hold of `member`.

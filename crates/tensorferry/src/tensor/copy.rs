@@ -56,7 +56,7 @@ impl Plan {
         Self { streaming: total >= STREAM_FROM, ..self }
     }
 
-    fn len(&self) -> usize {
+    pub fn len(&self) -> usize {
         self.run * self.dims.iter().map(|(size, _)| size).product::<usize>()
     }
 
@@ -65,9 +65,7 @@ impl Plan {
     /// # Safety
     /// `from` must be readable at the source's offsets, and `to` writable for the packed size. They must not overlap.
     pub unsafe fn fill(&self, to: usize, from: usize, warm: usize) {
-        let len = self.len();
-        let threads =
-            if len < 2 * BYTES_PER_THREAD { 1 } else { os::cores().min(MAX_THREADS).min(len / BYTES_PER_THREAD) };
+        let (len, threads) = (self.len(), threads_for(self.len()));
         let (count, stride) = self.dims.first().copied().unwrap_or((self.run, 1));
         let share = count.div_ceil(threads).max(1);
         let work = |first: usize| {
@@ -132,6 +130,11 @@ impl Plan {
             }
         }
     }
+}
+
+/// How many threads a copy of `len` bytes is worth.
+pub(super) fn threads_for(len: usize) -> usize {
+    if len < 2 * BYTES_PER_THREAD { 1 } else { os::cores().min(MAX_THREADS).min(len / BYTES_PER_THREAD) }
 }
 
 /// Copies contiguous bytes into shared memory whose first `warm` bytes have pages.

@@ -3,7 +3,7 @@
 macro_rules! dtypes {
     ($($variant:ident $name:literal ($code:literal, $bits:literal, $lanes:literal),)*) => {
         /// The type of a tensor's elements. Nothing here computes, so only their size matters to us.
-        #[derive(Clone, Copy, PartialEq, Eq, Debug)]
+        #[derive(Clone, Copy, PartialEq, Hash, Eq, Debug)]
         #[non_exhaustive]
         pub enum DType {
             $(#[doc = concat!("`", $name, "`")] $variant,)*

@@ -13,7 +13,7 @@ pub(crate) const MAX_RANK: usize = u8::MAX as usize;
 pub(super) type Dims<T> = SmallVec<[T; 4]>;
 
 /// An element type, a shape and strides in bytes, checked so that no offset overflows.
-#[derive(Clone, PartialEq, Eq, Debug)]
+#[derive(Clone, PartialEq, Eq, Hash, Debug)]
 pub struct Layout {
     dtype: DType,
     shape: Dims<usize>,

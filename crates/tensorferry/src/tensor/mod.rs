@@ -1,5 +1,6 @@
 //! Tensors: an element type, a layout and a device, over memory that something keeps alive.
 
+mod batch;
 mod copy;
 mod dtype;
 mod layout;
@@ -9,6 +10,7 @@ mod snapshot;
 #[allow(clippy::module_inception)]
 mod tensor;
 
+pub(crate) use batch::Batch;
 pub(crate) use copy::{Plan, copy_bytes};
 pub use dtype::{DType, Element};
 pub use layout::Layout;

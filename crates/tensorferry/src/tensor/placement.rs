@@ -56,12 +56,21 @@ impl Tensor {
     /// A tensor from [`Queue::get_on`](crate::Queue::get_on), on `device`. A shared one stays shared if `device` can
     /// reach it; any other that lies elsewhere is copied.
     pub fn deliver(self, device: Device, group: &Group, wait: &Wait<'_>) -> Result<Self> {
-        let lies_on = self.block().and_then(|block| block.span.gpu).map_or(self.device, Device::Cuda);
-        if self.device == device && (lies_on == device || self.is_shared()) {
+        if self.device == device && (self.lies_on() == device || self.is_shared()) {
             return Ok(self);
         }
+        self.on_own_stream(wait)?.copy_to(device, group, wait)
+    }
+
+    /// Where its memory is, which may be a peer of the GPU that it is used from.
+    pub(crate) fn lies_on(&self) -> Device {
+        self.block().and_then(|block| block.span.gpu).map_or(self.device, Device::Cuda)
+    }
+
+    /// This tensor, whose contents are complete, on a stream that waits for none of the caller's work.
+    pub(crate) fn on_own_stream(self, wait: &Wait<'_>) -> Result<Self> {
         let stream = self.device.gpu(wait)?.map(|gpu| gpu.bind()?.own_stream()).transpose()?;
-        self.on_stream(stream.unwrap_or_default()).copy_to(device, group, wait)
+        Ok(self.on_stream(stream.unwrap_or_default()))
     }
 
     /// Remembers what is queued on its stream, so that whichever stream uses it later can wait for that.

@@ -1,9 +1,8 @@
 //! Copying tensors into the arena.
 
 use super::copy::fault_in;
-use super::{Device, Direction, Layout, Piece, Plan, Tensor, relay};
+use super::{Batch, Device, Direction, Layout, Piece, Plan, Tensor, relay};
 use crate::arena::Group;
-use crate::cuda::Gpu;
 use crate::{Error, Result, Wait};
 
 /// A snapshot of up to this many bytes is cheaper to copy twice than to give a block.
@@ -62,24 +61,22 @@ impl Tensor {
                 && (source.device() == self.device() || source.layout() == self.layout())
         );
         let is_pinned = |side: &Self| side.block().is_some_and(|block| block.hold().is_pinned());
+        let mut batch = Batch::default();
+        batch.add(source, self.layout(), to, warm);
         let (gpu, host, on_gpu, direction) = match gpus {
             [None, None] => {
                 // SAFETY: this tensor has the packed size.
-                unsafe { source.pack(to, self.layout(), warm, len, wait) };
+                unsafe { batch.execute(wait) };
                 return Ok(());
             }
             [Some(gpu), None] if len >= LONG && !is_pinned(self) => (gpu, self, source, Direction::ToHost { warm }),
             [None, Some(gpu)] if len >= LONG && !is_pinned(source) => (gpu, source, self, Direction::ToGpu),
             [Some(gpu), _] | [None, Some(gpu)] => {
                 source.order_before(source.stream(), wait)?;
-                return wait.detached(|| {
-                    let bound = gpu.bind()?;
-                    let stream = if gpus[0].is_some() { source.stream() } else { bound.own_stream()? };
-                    bound.refuse_capture(stream)?;
-                    // SAFETY: likewise, and both tensors outlive the stream's work.
-                    unsafe { source.clone().on_stream(stream).enqueue_pack(gpu, to, self.layout()) }
-                        .and(bound.synchronise(stream))
-                });
+                let stream =
+                    if gpus[0].is_some() { source.stream() } else { wait.detached(|| gpu.bind()?.own_stream())? };
+                // SAFETY: likewise.
+                return unsafe { batch.run_on(gpu, stream, wait) };
             }
         };
         source.synchronise(wait)?;
@@ -99,6 +96,16 @@ impl Tensor {
         Ok(unsafe {
             Self::from_raw(data, self.layout().clone(), Device::Cpu, Some(std::sync::Arc::new((mapping, block))))
         })
+    }
+
+    /// A view of this GPU tensor in the arena through which a write faults.
+    pub(crate) fn write_protected(&self, wait: &Wait<'_>) -> Result<Self> {
+        let found = self.block().zip(self.lies_on().gpu(wait)?);
+        let (block, gpu) = found.ok_or_else(|| Error::Invalid(format!("{self:?} is not in shared GPU memory")))?;
+        let data = block.hold().map_read_only(gpu, wait)? + (self.data_ptr() as usize - block.span.address);
+        // SAFETY: the mapping lasts as long as the block, which is parked when it is dropped.
+        Ok(unsafe { Self::from_raw(data as *mut u8, self.layout().clone(), self.lies_on(), Some(block)) }
+            .read_only_if(true))
     }
 
     /// Joins host tensors of one type and shape along a new first dimension, writing each once.
@@ -135,35 +142,8 @@ impl Tensor {
         });
         Ok(batch)
     }
-
-    /// Copies this host tensor into shared memory whose first `warm` bytes have pages, as part of `total` bytes.
-    ///
-    /// # Safety
-    /// `to` must be writable for the size of `packed`, a packed layout of this shape.
-    pub(crate) unsafe fn pack(&self, to: usize, packed: &Layout, warm: usize, total: usize, wait: &Wait<'_>) {
-        // SAFETY: the caller's promise.
-        detach_if_long(packed.nbytes(), wait, || unsafe {
-            Plan::new(self.layout(), packed).part_of(total).fill(to, self.data_ptr() as usize, warm)
-        });
-    }
-
-    /// Queues a copy of this tensor on its stream of `gpu`. Unless it is packed, it must be on that GPU.
-    ///
-    /// # Safety
-    /// As for [`Self::pack`], and both sides must stay valid until the stream has passed the copy.
-    pub(crate) unsafe fn enqueue_pack(&self, gpu: &'static Gpu, to: usize, packed: &Layout) -> Result<()> {
-        let (bound, plan, from) = (gpu.bind()?, Plan::new(self.layout(), packed), self.data_ptr() as usize);
-        // SAFETY: the caller's promise.
-        unsafe {
-            match (plan.run, plan.dims.as_slice()) {
-                (0, _) => Ok(()),
-                (run, []) => bound.copy(to, from, run, self.stream()),
-                (run, dims) => bound.gather(to, from, run, dims, self.stream()),
-            }
-        }
-    }
 }
 
-fn detach_if_long(bytes: usize, wait: &Wait<'_>, copy: impl FnOnce() + Send) {
+pub(super) fn detach_if_long(bytes: usize, wait: &Wait<'_>, copy: impl FnOnce() + Send) {
     if bytes < LONG { copy() } else { wait.detached(copy) }
 }

@@ -15,7 +15,7 @@ use crate::{Error, Result, Wait};
 const ALIGN: usize = 64;
 
 /// Where a tensor's memory is.
-#[derive(Clone, Copy, PartialEq, Eq, Hash, Debug)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Debug)]
 pub enum Device {
     /// Host memory.
     Cpu,
@@ -172,6 +172,16 @@ impl Tensor {
         (end <= self.layout.nbytes()).then(|| Self { address: self.address + offset, layout, ..self.clone() })
     }
 
+    /// The `layout` at `address`, which the caller knows to lie in the same allocation as this tensor.
+    pub(crate) fn reaching(&self, address: usize, layout: Layout) -> Self {
+        Self { address, layout, ..self.clone() }
+    }
+
+    /// Whether it is the only tensor on its block, in any process.
+    pub(crate) fn is_sole_user(&self) -> bool {
+        matches!(&self.memory, Memory::Arena(block) if Arc::strong_count(block) == 1 && block.hold().is_last())
+    }
+
     /// An unwritten tensor in this process's own host memory.
     pub(super) fn private(packed: Layout) -> Self {
         let buffer = Arc::new_uninit_slice(packed.nbytes() + ALIGN - 1);
@@ -284,7 +294,7 @@ impl Tensor {
         }
     }
 
-    pub(super) fn bytes(&self) -> Range<usize> {
+    pub(crate) fn bytes(&self) -> Range<usize> {
         let extent = self.layout.extent();
         self.address.wrapping_add_signed(extent.start)..self.address.wrapping_add_signed(extent.end)
     }

@@ -77,6 +77,17 @@ fn address(name: &str) -> io::Result<SocketAddrUnix> {
     Ok(SocketAddrUnix::new_abstract_name(name.as_bytes())?)
 }
 
+/// What tells this user from the others.
+pub(crate) fn user() -> io::Result<String> {
+    Ok(rustix::process::geteuid().as_raw().to_string())
+}
+
+/// The names of every user's listeners, among others.
+pub(crate) fn doors() -> io::Result<Vec<String>> {
+    let sockets = std::fs::read("/proc/net/unix")?;
+    Ok(String::from_utf8_lossy(&sockets).lines().filter_map(|line| Some(line.split_once(" @")?.1.into())).collect())
+}
+
 /// The keeper's door. Its name is abstract, so it leaves no file behind.
 pub(crate) struct Listener(Socket);
 

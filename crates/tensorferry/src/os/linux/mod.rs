@@ -9,7 +9,7 @@ mod process;
 
 pub(crate) use fork::{fork_depth, on_fork, without_fork};
 pub(crate) use futex::{sleep_on, wake_all};
-pub(crate) use link::{Link, Listener, NO_HANDLE_CAUSE, Pollable, wait_for_any};
+pub(crate) use link::{Link, Listener, NO_HANDLE_CAUSE, Pollable, doors, user, wait_for_any};
 pub(crate) use memory::{
     COMMITS_UP_FRONT, Mapping, OUT_OF_COMMIT, create_memory, create_memory as reserve_memory, is_out_of_commit,
     memory_limit, page_size,

@@ -1,5 +1,6 @@
 //! Windows.
 
+mod doors;
 mod fork;
 mod futex;
 mod link;
@@ -14,6 +15,7 @@ use std::os::windows::io::{AsRawHandle, BorrowedHandle, FromRawHandle};
 
 use windows_sys::Win32::Foundation::{HANDLE, HANDLE_FLAG_INHERIT, INVALID_HANDLE_VALUE, SetHandleInformation};
 
+pub(crate) use doors::doors;
 pub(crate) use fork::{fork_depth, on_fork, without_fork};
 pub(crate) use futex::{sleep_on, wake_all};
 pub(crate) use link::{Link, NO_HANDLE_CAUSE};
@@ -27,7 +29,7 @@ pub(crate) use poll::{Pollable, wait_for_any};
 pub(crate) use process::halt;
 pub(crate) use process::{Presence, at_exit, become_daemon, cores, exit_watch, start_daemon};
 pub use process::{die_with, tether};
-pub(crate) use security::cuda_handle_attributes;
+pub(crate) use security::{cuda_handle_attributes, user};
 
 /// An owned kernel object that can be passed to another process.
 pub type Handle = std::os::windows::io::OwnedHandle;

@@ -60,6 +60,11 @@ unsafe fn spell(sid: PSID) -> io::Result<String> {
     }
 }
 
+/// What tells this user from the others.
+pub(crate) fn user() -> io::Result<String> {
+    Ok(this_user()?.sid.clone())
+}
+
 /// The attributes of an object that only this user can open.
 pub(super) fn this_user_only() -> io::Result<SECURITY_ATTRIBUTES> {
     Ok(SECURITY_ATTRIBUTES {

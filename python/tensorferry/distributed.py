@@ -1,0 +1,125 @@
+"""Getting one tree to every rank of a `torch.distributed` job, with one transfer and one copy for each machine."""
+
+import contextlib
+import os
+import secrets
+import socket
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from . import _gpu
+from ._native import Publisher, Subscriber, Tensor
+
+__all__ = ["broadcast"]
+
+# Large enough to fill any link, and small enough to pass through a busy GPU, which NCCL needs for host memory.
+_BUCKET_BYTES = 128 << 20
+
+# For the latest default group: the groups of leaders that have been made, by their ranks.
+_world: object = None
+_groups: dict[tuple[int, ...], Any] = {}
+
+
+def broadcast(tree: Any, src: int = 0, device: object = None) -> Any:
+    """Returns the `tree` of rank `src`, on every rank. All ranks of the default group must call it.
+
+    `tree` is what `publish` takes, and the other ranks' is ignored. One rank of each machine receives
+    it, and all there read that one copy, as after `attach`. CUDA tensors arrive on each rank's current
+    device, or all tensors on `device`. If any rank fails, every rank raises.
+    """
+    rank, size = dist.get_rank(), dist.get_world_size()
+    if not 0 <= src < size:
+        raise ValueError(f"src must be a rank from 0 to {size - 1}, not {src}")
+    with contextlib.ExitStack() as cleanup:
+        publishers: list[Publisher] = []
+        # Under torchrun, machines that share a host name are told apart by their launchers.
+        machine, name = (socket.gethostname(), os.environ.get("GROUP_RANK")), f"broadcast-{secrets.token_hex(16)}"
+
+        def publisher() -> Publisher:
+            if not publishers:
+                publishers.append(cleanup.enter_context(Publisher._open(name)))
+            return publishers[0]
+
+        def introduce() -> Any:
+            if rank != src:
+                return machine, name, None
+            publisher().update(tree)
+            manifest, parts = publisher()._current()
+            return machine, name, (manifest, [(where, memory.nbytes) for where, memory in parts])
+
+        machines, names, offers = zip(*_together(introduce), strict=True)
+        manifest, sizes = offers[src]
+        leader_of = {machines[each]: each for each in [*reversed(range(size)), src]}
+        leader, parts = leader_of[machine], list[Tensor]()
+        gpus = [where for where, _ in sizes if where != "cpu"]
+
+        def make_room() -> None:
+            if rank == src:
+                parts.extend(memory for _, memory in publisher()._current()[1])
+            elif rank == leader:
+                here = [(where if where == "cpu" else "cuda", count) for where, count in sizes]
+                parts.extend(memory for _, memory in publisher()._draft(here))
+
+        if len(leader_of) > 1:
+            _together(make_room)
+            group = _group_of(tuple(sorted(leader_of.values())))
+
+            def transfer() -> None:
+                for part, (where, _) in zip(parts, sizes, strict=False):
+                    _carry(part.torch(), where != "cpu", src, group)
+                if rank == leader != src:
+                    publisher()._release(manifest)
+
+            _together(transfer)
+        results = []
+
+        def read() -> None:
+            where = _gpu.current_gpu() if device is None and gpus else device
+            with Subscriber._open(names[leader], None, where, device is not None) as subscriber:
+                results.append(subscriber.latest()[1])
+
+        _together(read)
+        return results.pop()
+
+
+def _together(step: Callable[[], Any]) -> list[Any]:
+    """Every rank's result of `step`, or on every rank an error."""
+    outcomes: list[Any] = [None] * dist.get_world_size()
+    try:
+        result = step()
+    except Exception as error:
+        dist.all_gather_object(outcomes, (None, f"{type(error).__name__}: {error}"))
+        raise
+    dist.all_gather_object(outcomes, (result, None))
+    for rank, (_, failure) in enumerate(outcomes):
+        if failure is not None:
+            raise RuntimeError(f"the broadcast failed on rank {rank}: {failure}")
+    return [result for result, _ in outcomes]
+
+
+def _group_of(ranks: tuple[int, ...]) -> Any:
+    global _world
+    if _world is not dist.group.WORLD:
+        _world = dist.group.WORLD
+        _groups.clear()
+    if ranks not in _groups:
+        _groups[ranks] = None if len(ranks) == dist.get_world_size() else dist.new_group(list(ranks))
+    return _groups[ranks]
+
+
+def _carry(memory: torch.Tensor, is_of_gpu: bool, src: int, group: Any) -> None:
+    """Broadcasts bytes, straight from and into shared memory if the backend can reach that."""
+    backends = dist.get_backend_config(group)
+    takes_nccl = "nccl" in backends and (is_of_gpu or "cpu" not in backends)
+    way = torch.device("cuda", torch.cuda.current_device()) if takes_nccl else torch.device("cpu")
+    for bucket in memory.split(_BUCKET_BYTES) if len(memory) else ():
+        is_reachable, is_source = bucket.device == way, dist.get_rank() == src
+        carried = bucket if is_reachable else bucket.to(way) if is_source else torch.empty_like(bucket, device=way)
+        dist.broadcast(carried, src, group)
+        if not (is_reachable or is_source):
+            bucket.copy_(carried)
+    for each in {memory.device, way} - {torch.device("cpu")}:
+        torch.cuda.current_stream(each).synchronize()
