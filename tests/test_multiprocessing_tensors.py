@@ -33,6 +33,8 @@ def is_ours(tensor):
 
 
 def send_everywhere_and_wait(ends, sent):
+    # OpenMP hangs in a forked child whose parent has used it.
+    torch.set_num_threads(1)
     for end in ends:
         send(end, [torch.arange(5.0), torch.full((50_000,), 7.0)])
     sent.set()

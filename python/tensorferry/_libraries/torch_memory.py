@@ -1,6 +1,6 @@
 """Torch storages over our memory, and moving tensors there in place."""
 
-import collections
+import contextlib
 import copy
 import time
 import warnings
@@ -18,6 +18,7 @@ from .torch_views import is_dense
 
 # Far longer than a thread needs to finish making a view.
 _LATECOMER_SECONDS = 2
+_HAS_NAMES = hasattr(torch.Tensor, "has_names")
 
 
 def is_shared_by_torch(storage: torch.UntypedStorage) -> bool:
@@ -101,23 +102,27 @@ def move(
     """
     families: torch_views.Families = {}
     for tensor in tensors:
-        relatives = [tensor, base] if (base := torch_seams.base(tensor)) is not None else [tensor]
         storage = tensor.untyped_storage()
-        families.setdefault(storage, {}).update((id(t), t) for t in relatives if t.untyped_storage() is storage)
-    moving = {storage: family for storage, family in families.items() if not share_where_it_is(storage)}
-    hopeful = {storage: family for storage, family in moving.items() if leave_aliases or has_known_users(storage)}
-    torch_views.complete(hopeful, rationed=rationed)
-    stuck = {storage for storage, family in moving.items() if not _leaves_nothing_behind(storage, [*family.values()])}
-    leaving = moving.keys() - (() if leave_aliases else stuck)
-    for gpu in {storage.device for storage in leaving if in_passing and storage.is_cuda}:
-        torch.cuda.synchronize(gpu)
+        family = families.setdefault(storage, {})
+        family[id(tensor)] = tensor
+        if (base := torch_seams.base(tensor)) is not None and base.untyped_storage() is storage:
+            family[id(base)] = base
+    memories = {storage: wrap_storage(storage) for storage in families if not is_shared_by_torch(storage)}
+    moving = [storage for storage, memory in memories.items() if not share_where_it_is(storage, memory)]
+    known = {storage for storage in moving if has_known_users(storage)}
+    torch_views.complete({each: families[each] for each in (moving if leave_aliases else known)}, rationed=rationed)
+    stuck = {storage for storage in moving if storage not in known or not _is_whole(storage, families[storage])}
+    leaving = moving if leave_aliases else [storage for storage in moving if storage not in stuck]
+    if in_passing:
+        for device in {memories[storage].device for storage in leaving} - {"cpu"}:
+            torch.cuda.synchronize(int(device.removeprefix("cuda:")))
     for storage in leaving:
-        shared = storage_over(wrap_storage(storage)._share())
-        _repoint(shared, moving[storage].values())
+        shared = storage_over(memories.pop(storage)._share())
+        _repoint(shared, families[storage].values())
         if storage in stuck:
             # An alias may have reached the old memory through one of the tensors that have left it.
             vars(shared)["_tensorferry_previous"] = storage
-        else:
+        elif torch_seams.storage_users(storage):
             _repoint_latecomers(storage, shared)
     return set() if leave_aliases else stuck
 
@@ -143,14 +148,11 @@ def describe(tensor: torch.Tensor) -> str:
     return f"{type(tensor).__name__} of {tensor.dtype} with layout {tensor.layout} on {tensor.device}"
 
 
-def share_where_it_is(storage: torch.UntypedStorage) -> bool:
-    """Makes it shared if that needs no move, and says whether it is."""
-    if is_shared_by_torch(storage):
-        return True
-    memory = wrap_storage(storage)
-    if not memory._is_in_arena() and storage.nbytes() > 0:
-        return False
-    if storage.nbytes() > 0:
+def share_where_it_is(storage: torch.UntypedStorage, memory: Tensor) -> bool:
+    """Makes a storage, wrapped as `memory`, shared if that needs no move. Says whether it is."""
+    if memory.nbytes > 0:
+        if not memory._is_in_arena():
+            return False
         memory._share()
     mark_shared(storage)
     return True
@@ -161,26 +163,33 @@ def has_known_users(storage: torch.UntypedStorage) -> bool:
     # A storage is resizable if PyTorch allocated it and never lent it to NumPy. Of the others, we
     # know the users of a small received one: the storage itself, and its attribute.
     if storage.resizable():
-        return not (storage.is_cuda and torch_seams.is_exported(storage))
+        return not (storage.device.type == "cuda" and torch_seams.is_exported(storage))
     memory = getattr(storage, "_tensorferry_memory", None)
     return memory is not None and memory._private_users() == 2
 
 
-def _leaves_nothing_behind(storage: torch.UntypedStorage, family: list[torch.Tensor]) -> bool:
-    if not has_known_users(storage):
+def _is_whole(storage: torch.UntypedStorage, family: dict[int, torch.Tensor]) -> bool:
+    """Whether these are all the tensors on it, and none is exported."""
+    if not torch_views.is_complete(storage, family):
         return False
     # A reference from C++ that is not a view's may be a DLPack export's, unless it can be autograd's.
-    views = collections.Counter(id(torch_seams.base(tensor)) for tensor in family)
-    is_exported = (not t.requires_grad and torch_seams.tensor_users(t) > views[id(t)] for t in family)
-    return torch_seams.storage_users(storage) == len(family) and not any(is_exported)
+    strangers = {key: torch_seams.tensor_users(tensor) for key, tensor in family.items() if not tensor.requires_grad}
+    for tensor in family.values():
+        if (key := id(torch_seams.base(tensor))) in strangers:
+            strangers[key] -= 1
+    return max(strangers.values(), default=0) <= 0
 
 
 def _repoint(storage: torch.UntypedStorage, family: Iterable[torch.Tensor]) -> None:
     for tensor in family:
-        with torch.inference_mode(tensor.is_inference()):
+        is_inference = tensor.is_inference()
+        is_in_mode = is_inference == torch.is_inference_mode_enabled()
+        with contextlib.nullcontext() if is_in_mode else torch.inference_mode(is_inference):
             moved = view_of(storage, tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride())
-            moved, names = flip(moved, tensor.is_conj(), tensor.is_neg()), getattr(tensor, "names", ())
-            tensor.data = moved.rename(*names) if any(names) else moved  # type: ignore[attr-defined]
+            moved = flip(moved, tensor.is_conj(), tensor.is_neg())
+            if _HAS_NAMES and tensor.has_names():  # type: ignore[attr-defined]
+                moved = moved.rename(*tensor.names)  # type: ignore[attr-defined]
+            tensor.data = moved
 
 
 def _repoint_latecomers(old: torch.UntypedStorage, new: torch.UntypedStorage) -> None:

@@ -20,6 +20,7 @@ from typing import Any
 
 import torch
 from torch.multiprocessing import reductions
+from torch.utils.hooks import warn_if_has_hooks
 
 from .. import _captures, _native, _stats
 from .._errors import CudaError
@@ -80,7 +81,7 @@ def describe(objects: list[Any], via: _native.Queue[Any] | None) -> list[tuple[A
                 "cannot send a non-leaf tensor which requires_grad, because autograd stops at the edge of a process; "
                 "send its detach()"
             )
-        torch.utils.hooks.warn_if_has_hooks(tensor)
+        warn_if_has_hooks(tensor)
     with _moving:
         _move(tensors)
         if via is not None and (via.qsize() + 1) * len(tensors) > _MANY_EXPORTS:
@@ -118,7 +119,7 @@ def _move(tensors: list[torch.Tensor]) -> None:
         storage = tensor.untyped_storage()
         if torch_memory.is_marked(storage) or not (storage.nbytes() and torch_memory.has_known_users(storage)):
             return False
-        return not tensor.is_cuda or not (_native.why_staged(tensor.device.index) or _captures.any_graph())
+        return not tensor.is_cuda or not (_native.why_staged(tensor.get_device()) or _captures.any_graph())
 
     with _moving:
         if movable := [tensor for tensor in tensors if may_move(tensor)]:
@@ -137,7 +138,8 @@ def _move_despite_aliases(tensors: list[torch.Tensor]) -> None:
         is_settled = torch_memory.is_marked(storage) or torch_seams.is_shared_by_torch(storage)
         return not is_settled and torch_seams.storage_users(storage) == relatives
 
-    torch_memory.move([tensor for tensor in tensors if is_alone(tensor)], leave_aliases=True)
+    if alone := [tensor for tensor in tensors if is_alone(tensor)]:
+        torch_memory.move(alone, leave_aliases=True)
 
 
 def _memory_of(storage: torch.UntypedStorage, sent: list[Any], with_handles: bool) -> tuple[object, int]:
@@ -154,7 +156,7 @@ def _memory_of(storage: torch.UntypedStorage, sent: list[Any], with_handles: boo
         memory = torch_memory.wrap_storage(storage)
         if memory._is_in_arena():
             if not (memory.is_shared() and torch_memory.is_marked(storage)):
-                torch_memory.share_where_it_is(storage)
+                torch_memory.share_where_it_is(storage, memory)
             _storages[memory.device, memory.data_ptr, memory.nbytes] = storage
             return memory, 0
         if device.type == "cuda":
