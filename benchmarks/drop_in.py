@@ -42,6 +42,7 @@ def same(device, made={}):  # noqa: B006
 PLAIN = {
     "int": (3000, lambda _: 1),
     "dict": (3000, lambda _: {"step": 1, "loss": 0.5, "tags": ["a", "b"]}),
+    "16 KiB of bytes": (1000, lambda _: bytes(16 << 10)),
     "100 objects": (300, lambda _: [Point(i, 0.5) for i in range(100)]),
     "1 MiB NumPy": (50, lambda _: np.ones(1 << 18, np.float32)),
 }
@@ -79,11 +80,13 @@ def compare(label, count, turns, repeats=5):
     print(f"{label:44}{best[0]:10.1f}{best[1]:10.1f}{best[0] / best[1]:8.2f}", flush=True)
 
 
-def stream(contexts, route, names, device):
+def stream(contexts, route, names, device, read=False):
     def turn(orders, receive, name):
         orders.put(name)
         for _ in range(MESSAGES[name][0]):
-            receive()
+            message = receive()
+            if read:
+                message[0].item()
 
     sides = []
     for context in contexts:
@@ -93,7 +96,9 @@ def stream(contexts, route, names, device):
         process.start()
         sides.append((orders, reader.recv if route == "Pipe" else reader.get, process, writer))
     for name in names:
-        compare(f"{route}, {name}", MESSAGES[name][0], [partial(turn, *side[:2], name) for side in sides])
+        compare(
+            f"{route}, {name}" + ", read" * read, MESSAGES[name][0], [partial(turn, *side[:2], name) for side in sides]
+        )
     for orders, _, process, _ in sides:
         orders.put(None)
         process.join()
@@ -128,8 +133,11 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     contexts = [module.get_context(options.method) for module in (torch.multiprocessing, tensorferry.multiprocessing)]
     print(f"{'microseconds':44}{'PyTorch':>10}{'ours':>10}{'ratio':>8}")
-    stream(contexts, "Queue", MESSAGES if options.device == "cpu" else TENSORS, options.device)
     if options.device == "cpu":
+        stream(contexts, "Queue", MESSAGES, "cpu")
         for route in ["SimpleQueue", "Pipe"]:
             stream(contexts, route, [*PLAIN, "4 KiB tensor"], "cpu")
         pools(contexts)
+    else:
+        for read in (False, True):
+            stream(contexts, "Queue", TENSORS, options.device, read)

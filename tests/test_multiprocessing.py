@@ -2,7 +2,6 @@
 
 import gc
 import multiprocessing
-import sys
 
 import pytest
 import torch
@@ -10,9 +9,9 @@ import torch.multiprocessing
 
 import mp_programs as programs
 import tensorferry.multiprocessing
+from helpers import WINDOWS
 
 LIBRARIES = torch.multiprocessing, tensorferry.multiprocessing
-CAN_FORK = sys.platform != "win32"
 
 
 @pytest.fixture(autouse=True)
@@ -37,7 +36,7 @@ def peers(device):
 
 @pytest.fixture(scope="module")
 def pools(device):
-    method = "fork" if CAN_FORK and device == "cpu" else "spawn"
+    method = "fork" if not WINDOWS and device == "cpu" else "spawn"
     pools = [mp.get_context(method).Pool(2, torch.set_num_threads, [1]) for mp in LIBRARIES]
     yield pools
     for pool in pools:
@@ -84,7 +83,7 @@ def test_an_error_from_spawn(device):
     assert "ValueError: no luck" in ours[1] and ours[3] == [1, 1]
 
 
-@pytest.mark.skipif(not CAN_FORK, reason="Windows has no fork")
+@pytest.mark.posix("fork")
 @pytest.mark.parametrize("ending", ["return", "raise", "exit", "signal"])
 def test_the_endings_of_started_processes(ending):
     theirs, ours = (programs.launch(mp.start_processes, ending, "cpu", 2, start_method="fork") for mp in LIBRARIES)

@@ -3,15 +3,13 @@
 import collections
 import functools
 import multiprocessing
-import sys
 import types
 import unittest
 
 import pytest
 
 import tensorferry.multiprocessing as mp
-
-THOROUGH = True
+from helpers import THOROUGH, WINDOWS
 
 cpython = pytest.importorskip("test._test_multiprocessing", reason="this Python was installed without its tests")
 
@@ -84,7 +82,7 @@ def names_in(suite):
 
 def methods(suite):
     """The pools' tests start dozens of workers, which is slow where each is a new interpreter."""
-    if sys.platform == "win32":
+    if WINDOWS:
         return ["spawn"] if THOROUGH or "Pool" not in suite else []
     return ["fork", "spawn"] if suite in ("_TestQueue", "TestSimpleQueue", "_TestConnection") else ["fork"]
 

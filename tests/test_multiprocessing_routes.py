@@ -4,7 +4,6 @@ import multiprocessing.connection
 import multiprocessing.pool
 import os
 import pickle
-import sys
 import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -15,10 +14,10 @@ import pytest
 
 import tensorferry as ferry
 import tensorferry.multiprocessing as mp
-from helpers import PATIENCE, eventually, finish, has_ended, in_use, run, start
+from helpers import PATIENCE, WINDOWS, eventually, finish, has_ended, in_use, run, start
 
 SPAWN = mp.get_context("spawn")
-QUICKEST = SPAWN if sys.platform == "win32" else mp.get_context("fork")
+QUICKEST = SPAWN if WINDOWS else mp.get_context("fork")
 
 
 def filled(value, size=1 << 20):

@@ -2,7 +2,6 @@
 
 import gc
 import multiprocessing
-import sys
 import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -15,11 +14,11 @@ import torch.multiprocessing
 
 import tensorferry as ferry
 import tensorferry.multiprocessing as mp
-from helpers import PATIENCE, finish, in_use
+from helpers import PATIENCE, WINDOWS, finish, in_use
 from mp_programs import ROUTES, fallbacks, make_route, receive, send
 from tensorferry._libraries import torch_views
 
-QUICKEST = mp.get_context("spawn" if sys.platform == "win32" else "fork")
+QUICKEST = mp.get_context("spawn" if WINDOWS else "fork")
 
 
 def through(message, route="Queue"):

@@ -22,8 +22,6 @@ Parcel = bytes | tuple[bytes | _native.Tensor, list[Any], list[tuple[Any, ...]]]
 _OnError = Callable[[Exception, object], None]
 
 _REGISTERED: tuple[dict[type, Any], ...] = (copyreg.dispatch_table, ForkingPickler._extra_reducers)  # type: ignore[attr-defined]
-# A pickler that has done more than this has a large memo, which is slow to clear.
-_REUSABLE_BYTES = 4096
 # From this size, a pickle is cheaper to write straight into the arena than to copy through a queue.
 _LARGE_BYTES = 64 << 10
 
@@ -76,7 +74,8 @@ class _Packer:
             return b""
         data = self.chunks[0] if len(self.chunks) == 1 else _joined(self.chunks, whole)
         self.chunks.clear()
-        self.pickler.clear_memo()
+        # `clear_memo` would keep the size that the largest message needed, and walk all of it each time.
+        self.pickler.memo = {}
         if isinstance(data, bytes) and not (self.objects or self.tensors):
             return data
         descriptions = _torch_sharing().describe(self.tensors, via) if self.tensors else []
@@ -123,7 +122,8 @@ def pack(
     if packer.registered != _REGISTERED or packer.known_subclasses != packer.subclasses():
         packer = _Packer()
     parcel = packer.pack(obj, via, whole, on_error)
-    if 0 < pickle_size(parcel) <= _REUSABLE_BYTES:
+    # One that has failed is half way through a pickle.
+    if parcel:
         _idle.append(packer)
     return parcel
 
