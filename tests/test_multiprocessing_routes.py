@@ -67,6 +67,7 @@ def start_a_child_and_vanish(q):
     os._exit(0)
 
 
+@pytest.mark.posix("way to start a child whose parent has ended")
 def test_process_arguments_outlive_the_parent():
     q = SPAWN.Queue()
     parent = start(start_a_child_and_vanish, q, context=SPAWN)

@@ -1,5 +1,6 @@
 """Every private name of PyTorch that moving tensors relies on. `tests/test_torch_seams.py` checks each."""
 
+import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -72,6 +73,9 @@ def typed(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.TypedStora
 
 def shared_descriptor(storage: torch.UntypedStorage) -> int | None:
     """Of a storage in PyTorch's shared memory: its descriptor, -1 for a mapped file, or None if it is named."""
+    if os.name == "nt":
+        # All are named there, and being told so by an exception costs a backtrace.
+        return None
     try:
         return int(storage._get_shared_fd())
     except RuntimeError:

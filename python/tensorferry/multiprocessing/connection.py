@@ -13,7 +13,7 @@ __all__ = ["Connection", "Pipe", "wait"]
 
 if sys.platform == "win32":
     from multiprocessing.connection import PipeConnection as _Plain
-    from multiprocessing.connection import reduce_pipe_connection as _reduce_plain
+    from multiprocessing.connection import reduce_pipe_connection as _reduce_plain  # type: ignore[attr-defined]
 else:
     from multiprocessing.connection import Connection as _Plain
     from multiprocessing.connection import reduce_connection as _reduce_plain  # type: ignore[attr-defined]
