@@ -3,9 +3,10 @@
 //! Each word has a manual-reset event, named after its section and its offset, that exists while
 //! anyone sleeps on it. A sleeper keeps no state there, so its death needs no repair.
 //!
-//! The event may still be set from an earlier wake-up, so a sleeper resets it. That could undo a
-//! wake-up that another sleeper has yet to see, but only one that changed the word, and then the
-//! first sets the event again.
+//! The event may still be set from an earlier wake-up, so a sleeper resets it. That can undo a
+//! wake-up that another sleeper has yet to see. If the word has changed since the first read it, the
+//! first sets the event again. If not, it has asked for a later wake-up, which serves them both.
+//! A sleeper that waits for something else, or whose peer dies between the two calls, wakes at its limit.
 
 use std::os::windows::io::AsRawHandle;
 use std::sync::atomic::AtomicU32;
