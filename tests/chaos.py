@@ -18,6 +18,8 @@ from helpers import WINDOWS, eventually, exit_code, in_child, kill, system
 PRODUCERS = CONSUMERS = 3
 MESSAGES = 1 << 25  # for each producer
 LARGEST = 1 << 20
+# Processes that start at a time. Beside six busy ones, a new interpreter would take seconds.
+SPARES = 26 if WINDOWS else 1
 
 
 class Record(np.ndarray):
@@ -85,32 +87,48 @@ class Chaos:
             kept[slot] = parts
             self.progress[PRODUCERS + me] += 1
 
-    def start(self, index):
-        choices = random.Random(self.random.random())
+    def stand_by(self, parent, ready, orders):
+        ferry._native.die_with(parent)
+        ready.put(None)
+        if order := orders.get():
+            index, choices = order
+            self.produce(index, choices) if index < PRODUCERS else self.consume(index - PRODUCERS, choices)
+            ferry._native.finish_sends()
+
+    def start(self, index, spares):
+        """Gives a role to a process that has been started for it."""
+        if not spares:
+            parent, ready = os.getpid(), ferry.Queue()
+            for orders in [ferry.Queue() for _ in range(SPARES)]:
+                spares.append((in_child(lambda orders=orders: self.stand_by(parent, ready, orders)), orders))
+            for _ in spares if WINDOWS else ():
+                ready.get()
+        pid, orders = spares.pop()
         self.progress[index] = 0
-        role, me = (self.produce, index) if index < PRODUCERS else (self.consume, index - PRODUCERS)
-        parent = os.getpid()
-        return in_child(lambda: (ferry._native.die_with(parent), role(me, choices), ferry._native.finish_sends()))
+        orders.put((index, random.Random(self.random.random())))
+        return pid
 
     def run(self, kills):
-        pids, consumers_killed = [self.start(index) for index in range(PRODUCERS + CONSUMERS)], 0
-        # Otherwise nearly every kill would hit a process that is not at work yet.
-        starts_slowly = self.on_gpu or WINDOWS
+        spares = []
+        pids, consumers_killed = [self.start(index, spares) for index in range(PRODUCERS + CONSUMERS)], 0
         for count in range(kills):
-            if starts_slowly:
+            if self.on_gpu:
                 eventually(lambda: (self.progress > 0).sum() >= 3, seconds=60)
-            elif count % 25 == 0:
+            elif count % (3 if WINDOWS else 25) == 0:
                 before = self.progress.copy()
                 eventually(lambda before=before: (self.progress > before).all(), seconds=60)
             time.sleep(self.random.uniform(0, 0.01))
-            victim = self.random.choice(np.flatnonzero(self.progress > 0) if starts_slowly else range(len(pids)))
+            victim = self.random.choice(np.flatnonzero(self.progress > 0) if self.on_gpu else range(len(pids)))
             kill(pids[victim])
             assert exit_code(pids[victim]) == system.KILLED
             consumers_killed += victim >= PRODUCERS
-            pids[victim] = self.start(victim)
+            pids[victim] = self.start(victim, spares)
         for role, group in enumerate([pids[:PRODUCERS], pids[PRODUCERS:]]):
             self.stopping[role] = 1
             assert [exit_code(pid) for pid in group] == [0] * len(group)
+        for pid, orders in spares:
+            orders.put(None)
+            assert exit_code(pid) == 0
         self.account(kills, consumers_killed)
 
     def account(self, kills, consumers_killed):

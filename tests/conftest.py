@@ -65,6 +65,9 @@ def nothing_left(request):
 
     before, failures = in_use(), request.session.testsfailed
     yield
+    if WINDOWS and multiprocessing.active_children():
+        # A loader in a reference cycle ends its workers, and so spares their interpreters.
+        gc.collect()
     for child in multiprocessing.active_children():
         child.kill()
         child.join()

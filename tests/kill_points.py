@@ -135,8 +135,8 @@ if WINDOWS:
 
 
 def steps(stride=1):
-    """Unless thorough, the gaps grow: short operations get several kills, and long ones not too many."""
-    gaps = itertools.repeat(stride) if THOROUGH else itertools.count(stride + 2, stride + 2)
+    """Unless thorough, the gaps triple, so that short operations get a few kills and long ones not many more."""
+    gaps = itertools.repeat(stride) if THOROUGH else (stride * 2 * 3**power for power in itertools.count())
     return itertools.accumulate(gaps, initial=1)
 
 

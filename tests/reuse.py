@@ -80,6 +80,11 @@ class _Turn:
         finally:
             context.set_spawning_popen(None)
         self.host.link.send_bytes(request)
+        # A loader that ends kills the workers that are still starting, which would cost an interpreter each.
+        if process._target.__module__ == "tensorferry._loader.worker":
+            post = process._args[0]
+            while not memoryview(post.board)[post.index] and self.wait(0.001) is None:
+                pass
 
     def wait(self, timeout=None):
         if self.returncode is None and connection.wait([self.host.link], timeout):

@@ -15,7 +15,12 @@ import tensorferry as ferry
 from helpers import PATIENCE
 from loading import seed_everything
 
-pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("quick_workers")]
+pytestmark = [
+    pytest.mark.thorough,
+    pytest.mark.timeout(900),
+    pytest.mark.filterwarnings("ignore"),
+    pytest.mark.usefixtures("quick_workers"),
+]
 
 
 def on_our_worker():

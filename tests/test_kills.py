@@ -126,6 +126,7 @@ def shared_memory_of_the_machine():
     return int(re.search(r"Shmem: +(\d+)", Path("/proc/meminfo").read_text())[1]) << 10
 
 
+@pytest.mark.alone
 @pytest.mark.posix("/proc/meminfo or /dev/shm; test_windows.py has the counterpart")
 def test_nothing_remains_after_every_process_is_killed(tmp_path):
     source = """

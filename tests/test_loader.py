@@ -164,12 +164,13 @@ def test_a_batch_is_collated_in_the_arena_and_is_not_copied_again(make, workers)
     assert bytes_when_made // batch.nbytes == 1 and in_use() == batch.nbytes and not in_dev_shm
 
 
+@pytest.mark.thorough
 def test_kept_batches_stay_intact_and_kept_labels_cost_nothing_in_a_small_container():
     run("""
         import torch
         from loading import Samples
         irregular = lambda i: torch.full((3, 64, 64), i, dtype=[torch.int32, torch.int16][i % 7 == 6])
-        loader = ferry.DataLoader(Samples(lambda i: (irregular(i), torch.full((40,), i)), 16_000), 32, num_workers=1 if WINDOWS else 4, persistent_workers=WINDOWS)
+        loader = ferry.DataLoader(Samples(lambda i: (irregular(i), torch.full((40,), i)), 16_000), 32, num_workers=4)
         batches = list(loader)
         for images, labels in batches:
             assert (images == labels[:, :1, None, None].to(images.dtype)).all()
@@ -177,7 +178,6 @@ def test_kept_batches_stay_intact_and_kept_labels_cost_nothing_in_a_small_contai
         del batches, images, labels
         ferry.trim()
         labels = [labels for _, labels in loader]
-        del loader
         assert in_use() == 16_000 * 40 * 8 and ferry.stats()["host_bytes_reserved"] < 100 << 20, ferry.stats()
     """, wrapper=small_container())  # fmt: skip
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import tensorferry as ferry
-from helpers import PATIENCE, echo_process, run
+from helpers import PATIENCE, echo_process, run, thorough
 
 SCRIPT = """
 import collections, dataclasses, enum, multiprocessing, os, threading
@@ -74,7 +74,7 @@ if __name__ == "__main__":
 """
 
 
-@pytest.mark.parametrize("kind", ["script", "notebook"])
+@pytest.mark.parametrize("kind", ["script", thorough("notebook")])
 def test_a_spawned_dataset_is_pickled_once_and_writes_behave_as_with_pytorch(kind, tmp_path):
     # A script's own classes go by name, so they may refer to what cannot be pickled.
     source = SCRIPT.replace("    pass\n", "    lock = threading.Lock()\n", kind == "script")
@@ -108,6 +108,7 @@ def test_rows_of_a_tensor_are_stored_without_the_rest_of_it():
     assert rows[3].tolist() == list(range(600, 800)) and ferry.stats()["host_bytes_in_use"] < 400_000
 
 
+@pytest.mark.alone
 @pytest.mark.posix("fork")
 @pytest.mark.parametrize(("container", "is_flat"), [("ferry.SharedList", True), ("list", False)])
 def test_a_shared_list_keeps_forked_workers_memory_flat(container, is_flat):

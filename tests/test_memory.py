@@ -101,6 +101,9 @@ def test_idle_memory_goes_back_by_itself_even_under_a_trickle():
     run("""
         import numpy as np
         q, keeper = ferry.Queue(), keeper_pid()
+        if WINDOWS:
+            # Only whole segments go back there, so the trickle must have one of its own.
+            through_queue(np.ones(50_000))
         through_queue(np.ones(300 << 20, np.uint8))
         assert resident(keeper) > 300 << 20
         eventually(lambda: through_queue(np.ones(50_000)).all() and resident(keeper) < 10 << 20)
