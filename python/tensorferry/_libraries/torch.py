@@ -9,6 +9,7 @@ from torch.multiprocessing import reductions
 
 from .. import _native
 from .._native import Tensor
+from .._os import system
 from . import torch_memory, torch_seams
 from .torch_memory import flip
 from .torch_views import is_dense
@@ -85,7 +86,18 @@ def _reduce_storage(storage: torch.UntypedStorage) -> Any:
     if not torch_memory.is_shared_by_torch(storage):
         return torch_memory.storage_over, (torch_memory.wrap_storage(storage),)
     handle = handle_of(storage)
-    return reductions.reduce_storage(storage) if handle is None else (map_storage, handle)
+    return _reduce_named(storage) if handle is None else (map_storage, handle)
+
+
+def _reduce_named(storage: torch.UntypedStorage) -> Any:
+    """PyTorch sends the name alone. The message also carries whatever keeps that name after the sender's end."""
+    rebuild, arguments = reductions.reduce_storage(storage)
+    is_named = rebuild is reductions.rebuild_storage_filename
+    return _open_named, (rebuild, arguments, system.keep_torch_name(os.fsdecode(arguments[2])) if is_named else [])
+
+
+def _open_named(rebuild: Any, arguments: tuple[Any, ...], _handles: list[_native.Handle]) -> Any:
+    return rebuild(*arguments)
 
 
 def handle_of(storage: torch.UntypedStorage) -> tuple[_native.Handle, int] | None:

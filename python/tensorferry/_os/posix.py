@@ -51,6 +51,11 @@ def inherit(bequest: Any) -> _native.Handle:
     return _native.Handle(bequest.detach(), take=True)
 
 
+def keep_torch_name(name: str) -> list[_native.Handle]:
+    """The handles that keep PyTorch's shared memory under `name`. A file needs none."""
+    return []
+
+
 @contextlib.contextmanager
 def starting_worker(method: str) -> Iterator[None]:
     """Puts Ctrl-C off in this process, and keeps it from a child that is started inside, which would print it."""

@@ -72,6 +72,17 @@ def inherit(bequest: Any) -> _native.Handle:
     return _native.Handle(bequest, take=True)
 
 
+def keep_torch_name(name: str) -> list[_native.Handle]:
+    """It is a section and an event, each of which loses its name with its last handle."""
+    import ctypes
+
+    name, open_event = name.removeprefix("/"), ctypes.WinDLL("kernel32", use_last_error=True).OpenEventW
+    section = _native.Handle(_winapi.OpenFileMapping(_winapi.FILE_MAP_READ, False, name), take=True)
+    if not (event := open_event(_winapi.SYNCHRONIZE, False, f"{name}_event")):
+        raise ctypes.WinError(ctypes.get_last_error())
+    return [section, _native.Handle(event, take=True)]
+
+
 @contextlib.contextmanager
 def starting_worker(method: str) -> Iterator[None]:
     """A process in a new group gets no Ctrl-C, and `multiprocessing` has no other way to pass that flag.
