@@ -66,7 +66,8 @@ def seed_everything(seed):
 def plain(batch):
     """A batch as something that `==` compares exactly."""
     if isinstance(batch, torch.Tensor):
-        return batch.dtype, batch.shape, batch.numel() > 1 and batch.is_contiguous(), batch.tolist()
+        # A vector with gaps, which only an uncollated sample can be, arrives packed.
+        return batch.dtype, batch.shape, batch.ndim > 1 and batch.numel() > 1 and batch.is_contiguous(), batch.tolist()
     if isinstance(batch, dict):
         return {key: plain(value) for key, value in batch.items()}
     return (type(batch), [plain(value) for value in batch]) if isinstance(batch, list | tuple) else batch

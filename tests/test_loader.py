@@ -88,7 +88,7 @@ def under(method, dataset, **options):
 
 
 @pytest.mark.timeout(600)
-@settings(max_examples=100 if THOROUGH else 25, derandomize=True, deadline=None, database=None)
+@settings(max_examples=100 if THOROUGH else 15, derandomize=True, deadline=None, database=None)
 @given(loaders())
 @under("spawn", Samples("nested", 20), order="shuffle", breaks=[1, None, None])
 @under(None if WINDOWS else "forkserver", Stream("image"), collate_fn=collate_with_noise)

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 
+import pytest
 import torch
 
 import tensorferry as ferry
@@ -48,6 +49,7 @@ def test_lazy_zeros_are_recognised():
     assert seams.is_lazy_zero(torch._efficientzerotensor(2)) and not seams.is_lazy_zero(torch.zeros(2))
 
 
+@pytest.mark.posix("descriptors")
 def test_pytorchs_shared_memory_has_a_descriptor_that_maps_again():
     storage = torch.ones(4, dtype=torch.uint8).untyped_storage()
     assert not seams.is_shared_by_torch(storage)
