@@ -360,3 +360,11 @@ def test_trim_returns_gpu_memory():
     through_queue(torch.ones(1 << 28, device="cuda"))
     gc.collect()
     eventually(lambda: ferry.trim() or ferry.stats()["device_bytes_reserved"] < 1 << 28)
+
+
+def test_many_tensors_of_any_size_and_alignment_arrive_whole():
+    """Most go by one kernel, which copies 16 bytes at a time."""
+    pool = torch.empty(40 << 20, dtype=torch.uint8, device="cuda").random_()
+    sizes = [*range(40), *range(4090, 4100), 300_001, 5 << 20, 17 << 20]
+    sent = [pool[start : start + size] for start in (0, 16, 4096, 32, 3) for size in sizes] + [pool[:999:3]]
+    assert all(map(torch.equal, through_queue(sent), sent))

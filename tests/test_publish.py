@@ -15,7 +15,7 @@ import pytest
 import torch
 
 import tensorferry as ferry
-from helpers import PATIENCE, exit_code, fork, in_use, program
+from helpers import PATIENCE, eventually, exit_code, fork, in_use, program
 
 
 @pytest.fixture
@@ -147,6 +147,22 @@ def test_thin_views_of_one_large_array_do_not_bring_the_rest(name):
         assert in_use() - before < 20_000 and np.shares_memory(first, again) and (second == large[:, 1]).all()
 
 
+def test_an_empty_view_unties_nothing(name):
+    whole, empty, rest = there_and_back(name, [array := np.arange(10), array[5:5], array[6:]])
+    assert np.shares_memory(whole, rest) and empty.size == 0 and rest.tolist() == [6, 7, 8, 9]
+
+
+@pytest.mark.posix("fork")
+def test_the_writers_forked_children_keep_no_version(name):
+    before, (released, release) = in_use(), os.pipe()
+    with ferry.publish(name, np.zeros(1 << 16)) as publisher:
+        publisher.update(np.ones(1 << 16))
+        pid = fork(lambda: os.read(released, 1))
+    eventually(lambda: in_use() == before)
+    os.write(release, b"x")
+    assert exit_code(pid) == 0
+
+
 def test_a_readers_write_stays_in_its_own_tree(name):
     weights = torch.ones(1 << 16)
     with ferry.publish(name, [weights, np.ones(3)]), ferry.attach(name) as one, ferry.attach(name) as other:
@@ -190,6 +206,8 @@ class Colour(enum.IntEnum):
         (lambda: torch.eye(2).to_sparse(), "sparse_coo"),
         (lambda: torch.empty(2, device="meta"), "meta"),
         (lambda: np.array([None]), "object"),
+        (lambda: np.zeros(2, [("a", ml_dtypes.bfloat16)]), "bfloat16"),
+        (lambda: np.zeros(2, [("a", "i1"), ("b", "i1")])[["b", "a"]], "offsets"),
         (lambda: np.ma.masked_all(2), "MaskedArray"),
     ],
 )

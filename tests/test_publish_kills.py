@@ -1,5 +1,6 @@
 """Publications whose readers and writer are killed, on the host and on simulated GPUs."""
 
+import _thread
 import itertools
 import os
 import random
@@ -192,3 +193,60 @@ def test_gpu_versions_are_shared_and_cannot_be_written():
 def test_gpu_versions_are_copies_where_memory_cannot_be_shared():
     os.environ["SIMULATED_PROFILE"] = "import-zeros"
     follow_on_gpus(is_shared=False)
+
+
+@simulated()
+def test_a_version_that_the_writers_own_process_has_queued_work_on_is_not_written_again():
+    with driver.context(0), ferry.publish(name := str(uuid.uuid4()), on_gpu([1], 0)) as publisher:
+        tensor, result, side = ferry.attach(name).latest()[1], driver.allocate([0]), driver.new_stream()
+        driver.delay(side, 1)
+        driver.call("cuMemcpyAsync", result, tensor.data_ptr, 4, side)
+        del tensor
+        for number in range(2, 6):
+            publisher.update(on_gpu([number], 0))
+        assert driver.read(result, 1, side) == [1]
+
+
+@simulated()
+def test_a_gpu_reader_makes_no_needless_context_lets_peers_read_and_leaves_dead_writers_groups():
+    name = str(uuid.uuid4())
+
+    def write(attached):
+        with ferry.publish(name, [on_gpu([7], 0), on_gpu([8], 0)]):
+            eventually(lambda: attached[0], PATIENCE)
+
+    flags = [system.shared_bytes(1) for _ in range(2)]
+    # Started now, while this process can still fork children that use CUDA.
+    second = in_child(lambda: (eventually(lambda: flags[0][0], PATIENCE), time.sleep(1), write(flags[1])))
+    for flag, pid in zip(flags, [in_child(lambda: write(flags[0])), second], strict=True):
+        subscriber = ferry.attach(name, PATIENCE)
+        assert subscriber.version == 1 and (pid == second or ferry.cuda.active_contexts() == [])
+        with driver.context(1):
+            assert driver.read(subscriber.latest()[1][0].data_ptr, 1) == [7]
+        one, other = ferry.attach(name, device=2).latest()[1]
+        assert ferry.share(one).is_shared() and not other.is_shared()
+        flag[0], subscriber, one, other = 1, None, None, None
+        assert exit_code(pid) == 0
+    # Only this process's own group is left.
+    eventually(lambda: ferry.trim() or ferry.stats()["members"] == 1)
+
+
+@isolated()
+def test_ctrl_c_ends_an_update_that_a_stopped_reader_holds_up():
+    name = str(uuid.uuid4())
+
+    def read():
+        subscriber = ferry.attach(name, PATIENCE)
+        ferry._native.halt_at(1, True)
+        subscriber.latest()
+
+    pid, publisher = in_child(read), ferry.publish(name, "first")
+    assert system.comes_to_a_stop(pid)
+    threading.Timer(0.3, _thread.interrupt_main).start()
+    with pytest.raises(KeyboardInterrupt):
+        publisher.update("interrupted")
+    kill(pid)
+    assert (
+        ferry.attach(name).latest() == (1, "first")
+        and ferry.attach(name).wait(publisher.update("last") - 1)[1] == "last"
+    )

@@ -244,6 +244,27 @@ def test_a_consumer_with_no_room_or_no_gpu_leaves_the_message():
     assert q.get().to("cpu").numpy().all() and ferry.cuda.active_contexts() == [1]
 
 
+@on_wddm
+def test_a_driver_that_gives_no_more_streams_loses_no_message():
+    source, q = on_gpu([1], 0), ferry.Queue()
+    os.environ["SIMULATED_FAIL"] = "cuStreamCreate:2"
+    q.put(source)
+    assert values(q.get(timeout=PATIENCE)) == [1]
+
+
+@on_wddm
+def test_a_gpu_that_is_never_idle_takes_its_retired_memory_back():
+    with driver.context(0):
+        driver.delay(driver.new_stream(), PATIENCE)
+        source = ferry.asarray(Exporter(driver.allocate(np.ones(1 << 20)), (1 << 20,)))
+    q = ferry.Queue()
+    for count in range(1, 5):
+        q.put(source)
+        eventually(lambda: ferry.stats()["device_bytes_in_use"] == 0)
+        ferry.trim()
+        assert q.qsize() == count and ferry.stats()["device_bytes_reserved"] == 16 << 20
+
+
 def consume_all(q, results):
     while (tensor := q.get()) is not None:
         results.put(set(values(tensor)).pop())

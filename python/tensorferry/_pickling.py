@@ -6,6 +6,7 @@ Each leaf is pickled as an out-of-band buffer. The receiver passes the rebuilt l
 
 import io
 import pickle
+from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -25,29 +26,21 @@ def _is_in_band(buffer: pickle.PickleBuffer) -> bool:
     return buffer is not _PLACEHOLDER
 
 
-class _Pickler(ForkingPickler):
-    leaves: list[object]
-    # The classes met so far whose instances are none of our business.
-    ordinary: set[int]
+def _reduce_class(cls: type) -> Any:
+    return nameless_classes.get(id(cls), NotImplemented)
 
-    def reducer_override(self, obj: object) -> Any:
-        if id(type(obj)) in self.ordinary:
-            return NotImplemented
-        if _native.is_leaf(obj):
-            self.leaves.append(obj)
-            return _leaf, (_PLACEHOLDER,)
-        if isinstance(obj, type):
-            return nameless_classes.get(id(obj), NotImplemented)
-        if (adapter := _libraries.adapter_for(obj)) is not None:
-            return adapter.reduce(obj)
-        self.ordinary.add(id(type(obj)))
-        return NotImplemented
+
+def _choose(obj: object) -> Callable[[Any], Any] | None:
+    if isinstance(obj, type):
+        return _reduce_class if nameless_classes else None
+    adapter = _libraries.adapter_for(obj)
+    return None if adapter is None else adapter.reduce
 
 
 def dumps(obj: object) -> tuple[bytes, list[object]]:
     """The pickle of `obj`, and its leaves in order."""
-    file = io.BytesIO()
-    pickler = _Pickler(file, 5, True, _is_in_band)
-    pickler.leaves, pickler.ordinary = [], set()
+    file, reducer = io.BytesIO(), _native.Reducer((_leaf, _PLACEHOLDER), _choose)
+    pickler = ForkingPickler(file, 5, True, _is_in_band)
+    pickler.reducer_override = reducer.reduce  # type: ignore[method-assign]
     pickler.dump(obj)
-    return file.getvalue(), pickler.leaves
+    return file.getvalue(), reducer.leaves

@@ -4,6 +4,7 @@ Each such value is taken apart into its contents, and the name of one of the bui
 that builder's further arguments. A reader in Rust gets the contents alone.
 """
 
+import contextlib
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
@@ -27,10 +28,15 @@ def _torch(tensor: Any, is_parameter: bool, requires_grad: bool) -> Any:
 
 
 def _spell(dtype: Any) -> Any:
+    """Plain data that `_dtype` makes `dtype` of again, or None if there is none."""
     import numpy as np
 
     is_added = dtype.isbuiltin == 2
-    return dtype.name if is_added else np.lib.format.dtype_to_descr(dtype)
+    with contextlib.suppress(ValueError, TypeError):
+        spelling = dtype.name if is_added else np.lib.format.dtype_to_descr(dtype)
+        if _dtype(spelling) == dtype:
+            return spelling
+    return None
 
 
 def _dtype(spelling: Any) -> Any:
@@ -95,13 +101,13 @@ def _array_apart(obj: Any, adapter: _libraries.Adapter) -> tuple[Any, ...] | Non
             return _torch_apart(obj)
         case "numpy", "memmap":
             return obj.view(adapter.ARRAY), "same"
-        case "numpy", "ndarray" if not obj.dtype.hasobject and obj.itemsize:
+        case "numpy", "ndarray" if not obj.dtype.hasobject and obj.itemsize and _spell(obj.dtype):
             return obj[..., None].view("u1"), "numpy", _spell(obj.dtype)
-        case "cupy", "ndarray":
+        case "cupy", "ndarray" if _spell(obj.dtype):
             return adapter.wrap(obj, None)._with_dtype(None), "cupy", _spell(obj.dtype)
         case "jax", _ if (reduced := adapter.reduce(obj)) is not NotImplemented:
             return reduced[1][0], "jax", *reduced[1][1:]
-        case "ferry", _:
+        case "ferry", _ if _spell(obj._numpy_dtype):
             return obj._with_dtype(None), "tensorferry", _spell(obj._numpy_dtype)
     return None
 

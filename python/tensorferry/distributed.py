@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from . import _gpu
-from ._native import Publisher, Subscriber, Tensor
+from ._native import Publisher, Subscriber
 
 __all__ = ["broadcast"]
 
@@ -28,7 +28,7 @@ def broadcast(tree: Any, src: int = 0, device: object = None) -> Any:
 
     `tree` is what `publish` takes, and the other ranks' is ignored. One rank of each machine receives
     it, and all there read that one copy, as after `attach`. CUDA tensors arrive on each rank's current
-    device, or all tensors on `device`. If any rank fails, every rank raises.
+    device, or all tensors on `device`. A bad tree, or a lack of memory, raises on every rank.
     """
     rank, size = dist.get_rank(), dist.get_world_size()
     if not 0 <= src < size:
@@ -53,31 +53,26 @@ def broadcast(tree: Any, src: int = 0, device: object = None) -> Any:
         machines, names, offers = zip(*_together(introduce), strict=True)
         manifest, sizes = offers[src]
         leader_of = {machines[each]: each for each in [*reversed(range(size)), src]}
-        leader, parts = leader_of[machine], list[Tensor]()
-        gpus = [where for where, _ in sizes if where != "cpu"]
+        leader, loads = leader_of[machine], list[_Load]()
 
         def make_room() -> None:
-            if rank == src:
-                parts.extend(memory for _, memory in publisher()._current()[1])
-            elif rank == leader:
+            if rank == leader:
                 here = [(where if where == "cpu" else "cuda", count) for where, count in sizes]
-                parts.extend(memory for _, memory in publisher()._draft(here))
+                parts = publisher()._current()[1] if rank == src else publisher()._draft(here)
+                loads.extend(_Load(memory.torch(), where != "cpu") for where, memory in parts)
 
         if len(leader_of) > 1:
+            # Whatever can fail does so here: a rank that left the transfer would keep the others waiting.
             _together(make_room)
             group = _group_of(tuple(sorted(leader_of.values())))
-
-            def transfer() -> None:
-                for part, (where, _) in zip(parts, sizes, strict=False):
-                    _carry(part.torch(), where != "cpu", src, group)
-                if rank == leader != src:
-                    publisher()._release(manifest)
-
-            _together(transfer)
+            for load in loads:
+                load.carry(src, group)
+            loads.clear()
+            _together(lambda: publisher()._release(manifest) if rank == leader != src else None)
         results = []
 
         def read() -> None:
-            where = _gpu.current_gpu() if device is None and gpus else device
+            where = _gpu.current_gpu() if device is None and any(where != "cpu" for where, _ in sizes) else device
             with Subscriber._open(names[leader], None, where, device is not None) as subscriber:
                 results.append(subscriber.latest()[1])
 
@@ -110,16 +105,25 @@ def _group_of(ranks: tuple[int, ...]) -> Any:
     return _groups[ranks]
 
 
-def _carry(memory: torch.Tensor, is_of_gpu: bool, src: int, group: Any) -> None:
-    """Broadcasts bytes, straight from and into shared memory if the backend can reach that."""
-    backends = dist.get_backend_config(group)
-    takes_nccl = "nccl" in backends and (is_of_gpu or "cpu" not in backends)
-    way = torch.device("cuda", torch.cuda.current_device()) if takes_nccl else torch.device("cpu")
-    for bucket in memory.split(_BUCKET_BYTES) if len(memory) else ():
-        is_reachable, is_source = bucket.device == way, dist.get_rank() == src
-        carried = bucket if is_reachable else bucket.to(way) if is_source else torch.empty_like(bucket, device=way)
-        dist.broadcast(carried, src, group)
-        if not (is_reachable or is_source):
-            bucket.copy_(carried)
-    for each in {memory.device, way} - {torch.device("cpu")}:
-        torch.cuda.current_stream(each).synchronize()
+class _Load:
+    """Bytes to broadcast: straight between shared memories if the backend can reach them, or else through a bucket."""
+
+    def __init__(self, memory: torch.Tensor, is_of_gpu: bool) -> None:
+        backends = dist.get_backend_config()
+        takes_nccl = "nccl" in backends and (is_of_gpu or "cpu" not in backends)
+        way = torch.device("cuda", torch.cuda.current_device()) if takes_nccl else torch.device("cpu")
+        size = min(len(memory), _BUCKET_BYTES)
+        self.memory, self.gpus = memory, {memory.device, way} - {torch.device("cpu")}
+        self.bucket = None if memory.device == way else torch.empty(size, dtype=torch.uint8, device=way)
+
+    def carry(self, src: int, group: Any) -> None:
+        for piece in self.memory.split(_BUCKET_BYTES) if len(self.memory) else ():
+            if self.bucket is None:
+                dist.broadcast(piece, src, group)
+            elif dist.get_rank() == src:
+                dist.broadcast(self.bucket[: len(piece)].copy_(piece), src, group)
+            else:
+                dist.broadcast(self.bucket[: len(piece)], src, group)
+                piece.copy_(self.bucket[: len(piece)])
+        for gpu in self.gpus:
+            torch.cuda.current_stream(gpu).synchronize()

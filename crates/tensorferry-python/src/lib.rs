@@ -19,7 +19,7 @@ mod ticket;
 #[pyo3::pymodule(gil_used = true)]
 mod _native {
     #[pymodule_export]
-    use super::codec::is_leaf;
+    use super::codec::Reducer;
     #[pymodule_export]
     use super::collate::Collator;
     #[pymodule_export]

@@ -90,7 +90,7 @@ impl Publisher {
 
     /// The latest version's manifest, and its parts.
     fn _current(&self, py: Python<'_>) -> PyResult<(Vec<u8>, Parts)> {
-        self.with(py, |publisher, _, _| Ok((publisher.current().1.into(), described(publisher.current().0))))
+        self.with(py, |publisher, _, _| publisher.current().map(|(parts, manifest)| (manifest, described(&parts))))
     }
 
     /// Unwritten parts with these devices and sizes, which `_release` publishes.
@@ -158,9 +158,8 @@ impl Subscriber {
 
     /// The number of the latest version.
     #[getter]
-    fn version(&self, py: Python<'_>) -> PyResult<u64> {
-        let subscriber = self.open()?;
-        blocking(py, |wait| subscriber.version(wait))
+    fn version(&self) -> PyResult<u64> {
+        Ok(self.open()?.version())
     }
 
     /// The latest version's number and its tree, even if the writer has gone.

@@ -135,6 +135,14 @@ impl<'a, 'py, I: Iterator<Item = Item>> Decoder<'a, 'py, I> {
             tag::TYPED => {
                 hook!(py, "tensorferry._plain", "build")?.call1((self.value(depth + 1)?, self.value(depth + 1)?))?
             }
+            tag::SCALAR => {
+                hook!(py, "numpy", "ndarray")?;
+                let [number, size] = self.array()?;
+                let bytes = self.rest.split_off(..usize::from(size)).ok_or_else(malformed)?;
+                numpy::dtype_of(py, number)
+                    .and_then(|dtype| numpy::build_scalar(&dtype, bytes))
+                    .ok_or_else(malformed)??
+            }
             tag::TORCH => Torch::import(py)?.build(py, self.tensor(true)?)?,
             tag::ITEM => into_object(py, self.item(true)?)?,
             _ => return Err(malformed()),

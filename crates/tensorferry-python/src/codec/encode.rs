@@ -22,7 +22,7 @@ const FEW: usize = 16;
 /// An encoded message. Its items may borrow from objects that it keeps alive.
 #[derive(Default)]
 pub struct Encoded<'py> {
-    pub body: SmallVec<[u8; 256]>,
+    pub body: Vec<u8>,
     pub items: SmallVec<[Item; 2]>,
     lenders: SmallVec<[Bound<'py, PyAny>; 2]>,
     /// The objects that may occur again, and the indices of all but the first few.
@@ -48,6 +48,7 @@ impl From<PyErr> for Stop {
 /// Fills `message`, which must be new. No array is copied yet.
 #[inline]
 pub fn encode<'py>(object: &Bound<'py, PyAny>, message: &mut Encoded<'py>) -> PyResult<()> {
+    message.body.reserve(256);
     match message.value(object, 0) {
         Ok(()) => Ok(()),
         Err(Stop::Failed(error)) => Err(error),
@@ -79,8 +80,7 @@ pub fn encode_plain<'py>(tree: &Bound<'py, PyAny>) -> PyResult<Encoded<'py>> {
 }
 
 /// Whether `object` travels as an item.
-#[pyfunction]
-pub fn is_leaf(object: &Bound<'_, PyAny>) -> PyResult<bool> {
+pub(super) fn is_leaf(object: &Bound<'_, PyAny>) -> PyResult<bool> {
     Ok(leaf(object, false)?.is_some())
 }
 
@@ -146,10 +146,12 @@ impl<'py> Encoded<'py> {
         }
     }
 
-    #[inline]
+    /// There are at most eight `bytes`.
+    #[inline(always)]
     fn scalar(&mut self, tag: u8, bytes: &[u8]) -> Result<(), Stop> {
-        self.body.push(tag);
-        self.body.extend_from_slice(bytes);
+        let mut record = [tag; 9];
+        record[1..=bytes.len()].copy_from_slice(bytes);
+        self.body.extend_from_slice(&record[..=bytes.len()]);
         Ok(())
     }
 
@@ -214,6 +216,13 @@ impl<'py> Encoded<'py> {
             self.items.push(item);
             self.lenders.push(lender);
             self.scalar(tag | remember, numpy_type.as_slice())
+        } else if self.plain.is_none()
+            && numpy::write_scalar(object, |record| {
+                self.body.push(tag::SCALAR | remember);
+                self.body.extend_from_slice(record)
+            })?
+        {
+            Ok(())
         } else {
             self.typed(object, remember, depth)
         }

@@ -8,7 +8,9 @@
 
 mod decode;
 mod encode;
+mod reducer;
 
 pub use decode::{decode, decode_plain, into_object};
-pub use encode::{Encoded, encode, encode_plain, is_leaf};
+pub use encode::{Encoded, encode, encode_plain};
+pub use reducer::Reducer;
 use tensorferry::value::{MAX_DEPTH, tag};

@@ -47,6 +47,45 @@ fn plain_number(dtype: &Bound<'_, PyArrayDescr>) -> Option<u8> {
     (plain.is(dtype) || is_copy()).then_some(number)
 }
 
+/// The most bytes in a scalar of a plain dtype.
+const SCALAR_BYTES: usize = 32;
+
+/// Appends the type number, the size and the bytes of `object`, if it is exactly the scalar of a plain dtype.
+pub fn write_scalar(object: &Bound<'_, PyAny>, write: impl FnOnce(&[u8])) -> PyResult<bool> {
+    static SCALAR: OnceLock<Py<PyAny>> = OnceLock::new();
+    let py = object.py();
+    let class = super::when_imported(&SCALAR, intern!(py, "numpy"), "generic", |class| Ok(class.unbind()))?;
+    if !class.map_or(Ok(false), |class| object.get_type().is_subclass(class.bind(py)))? {
+        return Ok(false);
+    }
+    // SAFETY: it is a scalar, for which NumPy returns a new reference to a dtype.
+    let dtype: Bound<'_, PyArrayDescr> = unsafe {
+        Bound::from_owned_ptr_or_err(py, PY_ARRAY_API.PyArray_DescrFromScalar(py, object.as_ptr()).cast())?
+            .cast_into_unchecked()
+    };
+    let Some(number) = plain_number(&dtype).filter(|_| dtype.typeobj().is(object.get_type())) else { return Ok(false) };
+    let (mut value, size) = ([0u128; SCALAR_BYTES / 16], dtype.itemsize());
+    // SAFETY: the value has room, and is aligned, for any plain dtype.
+    unsafe { PY_ARRAY_API.PyArray_ScalarAsCtype(py, object.as_ptr(), value.as_mut_ptr().cast()) };
+    let mut record = [0; 2 + SCALAR_BYTES];
+    record[..2].copy_from_slice(&[number, size as u8]);
+    record[2..].copy_from_slice(value.map(u128::to_ne_bytes).as_flattened());
+    write(&record[..2 + size]);
+    Ok(true)
+}
+
+/// The scalar of `dtype`, a plain one, that has these bytes; nothing if they are not as many as it has.
+pub fn build_scalar<'py>(dtype: &Bound<'py, PyArrayDescr>, bytes: &[u8]) -> Option<PyResult<Bound<'py, PyAny>>> {
+    // SAFETY: NumPy copies as many bytes as the dtype has, and takes over no reference.
+    (bytes.len() == dtype.itemsize()).then(|| unsafe {
+        let (py, data) = (dtype.py(), bytes.as_ptr().cast_mut().cast());
+        Bound::from_owned_ptr_or_err(
+            py,
+            PY_ARRAY_API.PyArray_Scalar(py, data, dtype.as_dtype_ptr(), std::ptr::null_mut()),
+        )
+    })
+}
+
 fn opaque(dtype: &Bound<'_, PyArrayDescr>) -> DType {
     DType::Opaque(dtype.itemsize() as u32)
 }

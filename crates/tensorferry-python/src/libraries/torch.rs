@@ -2,6 +2,7 @@
 
 use std::mem::MaybeUninit;
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use dlpark::ffi::{DLDeviceType, DLManagedTensorVersioned, DLPackExchangeAPI, DLTensor};
 use pyo3::exceptions::{PyRuntimeError, PyTypeError};
@@ -165,15 +166,19 @@ impl Torch {
     /// A torch tensor over the memory of `tensor`, with a storage of exactly its size.
     #[inline]
     pub fn build<'py>(&self, py: Python<'py>, tensor: Tensor) -> PyResult<Bound<'py, PyAny>> {
-        if tensor.device() != Device::Cpu {
+        static HAS_CUDA: AtomicBool = AtomicBool::new(false);
+        let is_on_gpu = tensor.device() != Device::Cpu;
+        if is_on_gpu && !HAS_CUDA.load(Relaxed) {
             hook!(py, "torch.cuda", "init")?.call0()?;
+            HAS_CUDA.store(true, Relaxed);
         }
         if self.dtypes.iter().all(|(dtype, _)| *dtype != tensor.layout().dtype())
             || tensor.layout().strides().iter().any(|stride| *stride < 0)
         {
             return Err(PyTypeError::new_err(format!("PyTorch cannot view {tensor:?}")));
         }
-        let (is_shared, owner) = (tensor.is_shared(), crate::tensor::Tensor::from(tensor.clone()));
+        let (is_shared, owner) =
+            (tensor.is_shared(), (!is_on_gpu).then(|| crate::tensor::Tensor::from(tensor.clone())));
         let build = self.exchange.0.managed_tensor_to_py_object_no_sync.ok_or_else(missing)?;
         let (managed, mut object) = (dlpack::export::<DLManagedTensorVersioned>(tensor, false)?, std::ptr::null_mut());
         // SAFETY: PyTorch takes over the description, and returns a new reference.
@@ -183,12 +188,14 @@ impl Torch {
                 if build(managed, &mut object) == 0 { object.cast() } else { std::ptr::null_mut() },
             )
         }?;
-        // PyTorch's own sharing would point the storage elsewhere and release our memory, although an
-        // earlier `.numpy()` may still read it. As an attribute, it lasts as long as the storage.
-        let storage = object.call_method0(intern!(py, "untyped_storage"))?;
-        storage.setattr(intern!(py, "_tensorferry_memory"), owner)?;
+        let storage = || object.call_method0(intern!(py, "untyped_storage"));
+        // On the host, PyTorch's own sharing would point the storage elsewhere and release our memory, although
+        // an earlier `.numpy()` may still read it. As an attribute, it lasts as long as the storage.
+        if let Some(owner) = owner {
+            storage()?.setattr(intern!(py, "_tensorferry_memory"), owner)?;
+        }
         if is_shared {
-            hook!(py, "tensorferry._libraries.torch_memory", "mark_shared")?.call1((storage,))?;
+            hook!(py, "tensorferry._libraries.torch_memory", "mark_shared")?.call1((storage()?,))?;
         }
         Ok(object)
     }

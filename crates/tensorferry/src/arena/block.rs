@@ -19,6 +19,8 @@ pub(crate) struct Block {
     hold: ManuallyDrop<Hold>,
     pub span: Span,
     shared: AtomicBool,
+    /// Whether user code has had a view of it that it does not own, and so may have queued GPU work on it.
+    pub was_lent: AtomicBool,
 }
 
 impl Block {
@@ -29,7 +31,7 @@ impl Block {
             let entry = blocks.entry(span.address).or_default();
             entry.upgrade().unwrap_or_else(|| {
                 let hold = ManuallyDrop::new(hold.take().expect("taken once"));
-                let block = Arc::new(Self { hold, span, shared: false.into() });
+                let block = Arc::new(Self { hold, span, shared: false.into(), was_lent: false.into() });
                 *entry = Arc::downgrade(&block);
                 block
             })

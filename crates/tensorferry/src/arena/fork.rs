@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Block, Group, Ledger, flight, janitor, loans, parking, private};
+use super::{Block, Group, Ledger, flight, janitor, loans, parking, private, uninherited};
 use crate::group::Enrolment;
 use crate::os::{AfterFork, Side};
 use crate::shared::{Control, Id, Kind, MemberId, Space};
@@ -38,6 +38,7 @@ pub(super) fn prepare() -> Option<AfterFork> {
             loans::clear();
             private::clear();
             parking::clear();
+            uninherited::clear();
         }
     }))
 }

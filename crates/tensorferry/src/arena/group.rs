@@ -111,6 +111,10 @@ impl Group {
         REGISTRY.with(|registry| registry.all().collect())
     }
 
+    pub(super) fn is_only_clone(&self) -> bool {
+        Arc::strong_count(&self.0) == 1
+    }
+
     pub(super) fn key(&self) -> usize {
         Arc::as_ptr(&self.0) as usize
     }

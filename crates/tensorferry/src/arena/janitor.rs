@@ -5,15 +5,15 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use super::{Group, flight, loans, private};
+use super::{Group, flight, loans, parking, private};
 use crate::error::During;
 use crate::os::{self, Guarded};
 use crate::{Result, Wait};
 
 pub(super) const PERIOD: Duration = Duration::from_millis(50);
 
-/// The groups whose memory this process's GPUs use. They are never left: undoing their mappings
-/// in a destructor could wait for the GPU.
+/// The groups whose memory this process's GPUs use. They are not left while that lasts: undoing
+/// their mappings in a destructor could wait for the GPU.
 static GROUPS: Guarded<Vec<Group>> = Guarded::new(Vec::new());
 /// Held during a round, so that none calls the driver while an exit shuts it down.
 static RETIRED: Guarded<bool> = Guarded::new(false);
@@ -46,8 +46,10 @@ fn work() {
     let round = || {
         flight::inspect();
         loans::review(true);
+        parking::release_passed();
         private::sweep(false);
         Group::all().iter().for_each(|group| group.unmap_retired(&Wait::forever()));
+        GROUPS.with(|groups| groups.retain(|group| !group.is_only_clone() || group.has_gpu_mappings()));
     };
     while RETIRED.with(|retired| (!*retired).then(round).is_some()) {
         std::thread::sleep(PERIOD);

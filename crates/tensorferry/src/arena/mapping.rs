@@ -15,8 +15,8 @@ use crate::{Error, Result, Wait};
 enum Mapped {
     /// The pinning comes first, so that it is undone first.
     Host(Option<Pinning>, os::Mapping),
-    /// With a second mapping that cannot be written, once a reader of a publication has needed it.
-    Device(DeviceMapping, Option<DeviceMapping>),
+    /// With a second mapping that cannot be written, once a reader of a publication has needed it, and its `open_to`.
+    Device(DeviceMapping, Option<(DeviceMapping, u64)>),
 }
 
 /// What calls need to know of a mapping, without a lock. It describes a segment while `key` is that
@@ -162,6 +162,10 @@ impl Group {
         retired.map(forget).collect()
     }
 
+    pub(super) fn has_gpu_mappings(&self) -> bool {
+        self.mappings.owners.with(|owners| owners.values().any(|(_, mapped)| !matches!(mapped, Mapped::Host(None, _))))
+    }
+
     /// In a forked child, where nothing is pinned and GPU memory is out of reach.
     pub(super) fn forget_gpu_mappings(&self) {
         self.mappings.owners.with(|owners| {
@@ -218,7 +222,7 @@ impl Hold {
         Ok((mapping, address))
     }
 
-    /// The address of this mapped block of `gpu` in a further mapping, through which that GPU can only read.
+    /// The address of this mapped block of `gpu` in a further mapping, through which that GPU and its peers can only read.
     pub fn map_read_only(&self, gpu: &'static Gpu, wait: &Wait<'_>) -> Result<usize> {
         let (control, owners) = (self.group.control(), &self.group.mappings.owners);
         let (segment, offset) = (control.segment_of(self.id), control.descriptor(self.id).offset.get() as usize * UNIT);
@@ -230,9 +234,17 @@ impl Hold {
                 if let (None, Some(handle)) = (&read_only, handle) {
                     let mapping = DeviceMapping::new(gpu, handle, segment.bytes())?;
                     gpu.allow(mapping.base(), segment.bytes(), false)?;
-                    *read_only = Some(mapping);
+                    *read_only = Some((mapping, 1 << (gpu.index % 64)));
                 }
-                Result::Ok(read_only.as_ref().map(DeviceMapping::base))
+                let Some((mapping, open_to)) = read_only else { return Ok(None) };
+                let seen = *open_to;
+                for peer in
+                    Gpu::active_among(|peer| seen >> (peer.index % 64) & 1 == 0).filter(|peer| peer.can_reach(gpu))
+                {
+                    *open_to |=
+                        u64::from(peer.allow(mapping.base(), segment.bytes(), false).is_ok()) << (peer.index % 64);
+                }
+                Result::Ok(Some(mapping.base()))
             })
         };
         let base = match base(None)? {

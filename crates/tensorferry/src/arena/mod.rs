@@ -16,6 +16,7 @@ mod private;
 mod sharing;
 mod stats;
 mod ticket;
+mod uninherited;
 
 pub(crate) use allocate::table_full;
 pub(crate) use block::Block;
@@ -29,3 +30,4 @@ pub(crate) use private::{Exposed, PrivateBlock};
 pub use stats::{Stats, stats, trim};
 pub use ticket::Bearer;
 pub(crate) use ticket::{Escort, Stub};
+pub(crate) use uninherited::Uninherited;

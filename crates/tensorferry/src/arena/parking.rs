@@ -111,12 +111,23 @@ pub(super) fn drain_for(limit: Duration, wait: &Wait<'_>) {
         wait.detached(|| wait::poll(limit, || !advance(true) || bytes() == 0));
     }
     if ANY_RETIRED.load(Relaxed) {
-        wait.detached(|| free_if_idle(limit.min(IDLE_CHECK / 10), true));
+        wait.detached(|| free_if_idle(limit, true));
+    }
+}
+
+/// Releases the blocks whose mark has passed. That breaks no capture, so any thread may.
+pub(super) fn release_passed() {
+    if bytes() != 0 {
+        step(|_| ());
     }
 }
 
 /// Says whether a mark is outstanding.
 fn advance(urgent: bool) -> bool {
+    step(|parking| parking.mark(urgent))
+}
+
+fn step(mark: impl FnOnce(&mut Parking)) -> bool {
     let (free, outstanding) = PARKING.with(|parking| {
         parking.pending.retain(|gpu| !gpu.passed_mark());
         if !parking.pending.is_empty() {
@@ -124,7 +135,7 @@ fn advance(urgent: bool) -> bool {
         }
         let free = std::mem::take(&mut parking.marked);
         if !parking.fresh.holds.is_empty() {
-            parking.mark(urgent);
+            mark(parking);
         }
         (free, !parking.marked.holds.is_empty())
     });

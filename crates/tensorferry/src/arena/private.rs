@@ -21,6 +21,10 @@ struct Heap {
     control: Region,
     /// By key.
     segments: FxHashMap<u32, DeviceMemory>,
+    /// Retired segments. Freeing them would wait for the GPU, so they can be taken back until it is idle.
+    idle: Vec<DeviceMemory>,
+    /// Whether a [`FreeIdle`] exists.
+    will_free: bool,
     swept: Instant,
 }
 
@@ -59,8 +63,14 @@ impl Heap {
             (Err(_), None) => return Ok(None),
             (Err(_), Some(tight)) => {
                 let len = gpu_segment(units, tx.heap(space).capacity.get() as usize, tight);
-                let Some(memory) = DeviceMemory::new(gpu, len)? else { return Ok(None) };
-                let key = tx.serial();
+                let idle =
+                    self.idle.iter().position(|memory| memory.is_on(gpu) && memory.len() >= units as usize * UNIT);
+                let memory = match idle {
+                    Some(index) => Some(self.idle.swap_remove(index)),
+                    None => DeviceMemory::new(gpu, len)?,
+                };
+                let Some(memory) = memory else { return Ok(None) };
+                let (key, len) = (tx.serial(), memory.len());
                 self.segments.insert(key, memory);
                 tx.add_segment(space, key, (len / UNIT) as u32).map_err(table_full)?
             }
@@ -86,7 +96,8 @@ impl PrivateBlock {
                     janitor::start()?;
                     EVER_USED.store(true, Relaxed);
                     let (control, segments) = (Region::create(0, u64::MAX)?.0, FxHashMap::default());
-                    heap.insert(Heap { control, segments, swept: Instant::now() }).cut(gpu, units, grow)
+                    heap.insert(Heap { control, segments, idle: Vec::new(), will_free: false, swept: Instant::now() })
+                        .cut(gpu, units, grow)
                 }
             })
         };
@@ -130,17 +141,33 @@ pub(super) fn sweep(everything: bool) {
     if !EVER_USED.load(Relaxed) {
         return;
     }
-    let retired: Vec<_> = HEAP.with(|heap| {
+    let has_retired = HEAP.with(|heap| {
         let Some(heap) = heap.as_mut().filter(|heap| everything || heap.swept.elapsed() > SWEEP_PERIOD) else {
-            return Vec::new();
+            return false;
         };
         let mut sweep = if everything { Sweep::of_everything() } else { Sweep::of_idle_memory() };
         while sweep.step(heap.begin(), |_, _| ()) == Swept::Partly {}
         heap.swept = Instant::now();
         let is_live = |key: u32| heap.control.segments.iter().any(|segment| segment.key.get() == key);
-        heap.segments.extract_if(|key, _| !is_live(*key)).collect()
+        heap.idle.extend(heap.segments.extract_if(|key, _| !is_live(*key)).map(|(_, memory)| memory));
+        !heap.idle.is_empty() && !std::mem::replace(&mut heap.will_free, true)
     });
-    retired.into_iter().for_each(|(_, memory)| parking::free_when_idle(Box::new(memory)));
+    if has_retired {
+        parking::free_when_idle(Box::new(FreeIdle));
+    }
+}
+
+/// Frees the retired segments when it is dropped.
+struct FreeIdle;
+
+impl Drop for FreeIdle {
+    fn drop(&mut self) {
+        let _idle = HEAP.with(|heap| {
+            let heap = heap.as_mut()?;
+            heap.will_free = false;
+            Some(std::mem::take(&mut heap.idle))
+        });
+    }
 }
 
 /// The bytes in blocks, and in segments.

@@ -154,37 +154,35 @@ impl Queue {
         Ok(matches!(popped, Popped::Taken { .. }))
     }
 
-    /// The first message of a publication, which stays queued, and a position of the head no later than its own.
-    pub(super) fn peek(&self, device: Device, wait: &Wait<'_>) -> Result<(Position, Message)> {
+    /// The first message of a publication, which stays queued.
+    pub(super) fn peek(&self, device: Device, wait: &Wait<'_>) -> Result<Message> {
         let (group, mut prepared) = (self.group(), Preparations::new(device.gpu(wait)?));
         group.do_chores(wait);
         loop {
-            let head = self.head();
             match group.retry(wait, || self.0.pop(Purpose::Peek(&prepared)))? {
-                Popped::Taken { record, blocks } => {
-                    return Ok((head, incoming::open(record, blocks, &mut prepared, wait)?));
-                }
+                Popped::Taken { record, blocks } => return incoming::open(record, blocks, &mut prepared, wait),
                 Popped::Unprepared(hold, _) => prepared.prepare(hold, wait)?,
                 _ => return Err(Error::Corrupt("a publication has no version")),
             }
         }
     }
 
-    pub(super) fn head(&self) -> Position {
-        self.0.header().position(End::Head)
+    /// How many messages of a publication have been dropped. It takes no lock.
+    pub(super) fn dropped(&self) -> u64 {
+        self.0.header().passed()
     }
 
-    /// Sleeps one slice, or until the head is not where it was `seen`, and says whether it has moved.
-    pub(super) fn await_head(&self, seen: Option<Position>, wait: &Wait<'_>) -> Result<bool> {
-        let has_moved = || Some(self.head()) != seen;
-        self.sleep(End::Head, wait, has_moved).map(|()| has_moved())
+    /// Sleeps one slice, or until `count` messages have been dropped, and says whether they have.
+    pub(super) fn await_dropped(&self, count: u64, wait: &Wait<'_>) -> Result<bool> {
+        self.sleep(End::Head, wait, || self.dropped() >= count).map(|()| self.dropped() >= count)
     }
 
     /// Drops every message but the last. Only a queue's one producer may call it.
     pub(super) fn keep_only_newest(&self, wait: &Wait<'_>) -> Result<()> {
         while self.len() > 1 {
-            self.discard(Receipt(self.head().count()), wait)?;
+            self.discard(Receipt(self.0.header().position(End::Head).count()), wait)?;
         }
+        self.0.header().note_passed();
         Ok(())
     }
 

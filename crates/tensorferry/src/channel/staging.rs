@@ -48,6 +48,7 @@ impl Shipment {
         }
         let packed = wait.detached(|| {
             let bound = gpu.bind()?;
+            bound.own_stream()?;
             // SAFETY: the scratch block has room for all. Both sides are kept until the stream is done with them.
             let queued = unsafe { batch.enqueue(gpu, stream) };
             queued.and_then(|()| Event::record(gpu, stream)).inspect_err(|_| drop(bound.synchronise(stream)))
@@ -77,6 +78,7 @@ impl Landing {
         let mut manifest = Reader(manifest);
         let uuid = manifest.value()?;
         let gpu = wanted.unwrap_or(wait.detached(|| Gpu::by_uuid(uuid))?);
+        wait.detached(|| gpu.bind()?.own_stream())?;
         let rooms = (0..manifest.value::<usize>()?).map(|_| {
             let bytes = Layout::contiguous(DType::UInt8, &[manifest.value()?]).map_err(|_| MALFORMED)?;
             Ok(Tensor::allocate(&fence.group, bytes, Device::Cuda(gpu.index), wait)?.0)

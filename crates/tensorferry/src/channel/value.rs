@@ -34,6 +34,8 @@ pub mod tag {
     pub const PICKLE: u8 = 14;
     /// Two values follow: the contents, and what Python needs to give them their type.
     pub const TYPED: u8 = 15;
+    /// One of NumPy's scalars: its type number follows, then its size (u8) and its bytes.
+    pub const SCALAR: u8 = 16;
     pub const REMEMBER: u8 = 0x80;
 }
 
@@ -186,7 +188,7 @@ impl<I: Iterator<Item = Item>> Decoder<'_, I> {
                     .into()
             }
             tag::TYPED => (self.value(depth + 1)?, self.value(depth + 1)?).0,
-            tag::PICKLE => return Err(not_plain("it is a pickle")),
+            tag::PICKLE | tag::SCALAR => return Err(not_plain("it is a pickle, or holds one of NumPy's scalars")),
             _ => return Err(MALFORMED),
         };
         if let Some(slot) = slot {

@@ -67,20 +67,23 @@ impl Write for Vec<u8> {
 pub(super) struct Reader<'a>(pub &'a [u8]);
 
 impl<'a> Reader<'a> {
+    #[inline]
     pub fn bytes(&mut self, len: usize) -> Result<&'a [u8]> {
-        self.0.split_off(..len).ok_or(MALFORMED)
+        // Not `ok_or`, which would make an error and drop it for every field.
+        let Some(bytes) = self.0.split_off(..len) else { return Err(MALFORMED) };
+        Ok(bytes)
     }
 
+    #[inline]
     pub fn value<T: bytemuck::Pod>(&mut self) -> Result<T> {
         self.bytes(size_of::<T>()).map(bytemuck::pod_read_unaligned)
     }
 
+    #[inline]
     fn values<T: bytemuck::Pod>(&mut self, count: u8) -> Result<SmallVec<[T; 4]>> {
-        Ok(self
-            .bytes(usize::from(count) * size_of::<T>())?
-            .chunks_exact(size_of::<T>())
-            .map(bytemuck::pod_read_unaligned)
-            .collect())
+        let mut values = SmallVec::from_elem(T::zeroed(), count.into());
+        bytemuck::cast_slice_mut(&mut values).copy_from_slice(self.bytes(usize::from(count) * size_of::<T>())?);
+        Ok(values)
     }
 
     pub fn layout(&mut self) -> Result<Layout> {

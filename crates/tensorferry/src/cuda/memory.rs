@@ -140,6 +140,14 @@ impl DeviceMemory {
         self.base as usize
     }
 
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    pub fn is_on(&self, gpu: &Gpu) -> bool {
+        self.gpu.index == gpu.index
+    }
+
     /// The bytes in all that exist.
     pub fn total() -> usize {
         PRIVATE_BYTES.load(Relaxed)

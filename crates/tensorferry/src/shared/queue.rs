@@ -72,6 +72,8 @@ struct Side {
 pub(crate) struct QueueHeader {
     sides: [Side; 2],
     capacity: AtomicU64,
+    /// A count of messages that the head has passed, lately enough to tell how often its own count has wrapped.
+    passed: AtomicU64,
 }
 
 impl QueueHeader {
@@ -95,6 +97,17 @@ impl QueueHeader {
 
     pub fn capacity(&self) -> u32 {
         self.capacity.load(Relaxed) as u32
+    }
+
+    /// How many messages the head has passed, provided that [`Self::note_passed`] is called now and then.
+    pub fn passed(&self) -> u64 {
+        let noted = self.passed.load(Acquire);
+        noted + u64::from(self.position(End::Head).count().wrapping_sub(noted as u32) & Position::MAX_LEN)
+    }
+
+    /// Only one process may call it.
+    pub fn note_passed(&self) {
+        self.passed.store(self.passed(), Release);
     }
 
     pub fn lock(&self, end: End) -> &Lock {

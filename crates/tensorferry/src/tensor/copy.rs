@@ -195,6 +195,17 @@ unsafe fn stream(to: *mut u8, from: *const u8, len: usize) {
     unsafe { copy_nonoverlapping(from, to, len) }
 }
 
+/// Starts reading the beginning of a source that the hardware could not foresee, such as a batch's next sample.
+#[allow(unused_variables)]
+pub(super) fn prefetch(from: *const u8, len: usize) {
+    #[cfg(target_arch = "x86_64")]
+    for offset in (0..len.min(1024)).step_by(64) {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        // SAFETY: every x86-64 has the instruction, and it never faults.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(from.wrapping_add(offset).cast()) };
+    }
+}
+
 /// Orders streaming stores before whatever publishes them.
 fn finish_streaming() {
     #[cfg(target_arch = "x86_64")]

@@ -13,13 +13,26 @@ pub(crate) const MAX_RANK: usize = u8::MAX as usize;
 pub(super) type Dims<T> = SmallVec<[T; 4]>;
 
 /// An element type, a shape and strides in bytes, checked so that no offset overflows.
-#[derive(Clone, PartialEq, Eq, Hash, Debug)]
+#[derive(PartialEq, Eq, Hash, Debug)]
 pub struct Layout {
     dtype: DType,
     shape: Dims<usize>,
     strides: Dims<isize>,
     nbytes: usize,
     extent: Range<isize>,
+}
+
+impl Clone for Layout {
+    /// The derived one would copy the dimensions one by one.
+    #[inline]
+    fn clone(&self) -> Self {
+        Self {
+            shape: Dims::from_slice(&self.shape),
+            strides: Dims::from_slice(&self.strides),
+            extent: self.extent(),
+            ..*self
+        }
+    }
 }
 
 impl Layout {
@@ -50,7 +63,7 @@ impl Layout {
             };
         let extent =
             if nbytes == 0 { 0..0 } else { shape.iter().zip(strides).try_fold(0..item, widen).ok_or_else(overflow)? };
-        Ok(Self { dtype, shape: shape.into(), strides: strides.into(), nbytes, extent })
+        Ok(Self { dtype, shape: Dims::from_slice(shape), strides: Dims::from_slice(strides), nbytes, extent })
     }
 
     /// The row-major layout.

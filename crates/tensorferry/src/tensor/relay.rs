@@ -45,20 +45,20 @@ struct Lane {
 static LANES_MADE: Guarded<(Vec<Lane>, Vec<u32>)> = Guarded::new((Vec::new(), Vec::new()));
 
 impl Lane {
-    /// An idle lane, or a new one; nothing if other threads have them all.
-    fn take(gpu: &'static Gpu) -> Result<Option<Self>> {
+    /// An idle lane, or a new one; nothing if other threads have them all, or the driver gives no stream.
+    fn take(gpu: &'static Gpu) -> Option<Self> {
         LANES_MADE.with(|(idle, made)| {
             if let Some(index) = idle.iter().rposition(|lane| lane.gpu.index == gpu.index) {
-                return Ok(Some(idle.remove(index)));
+                return Some(idle.remove(index));
             }
             if made.iter().filter(|index| **index == gpu.index).count() == LANES {
-                return Ok(None);
+                return None;
             }
+            let stream = gpu.bind().ok()?.new_stream().ok()?;
             let mapping = os::create_memory(WINDOW).and_then(|handle| os::Mapping::new(&handle, WINDOW)).ok();
             let buffer = mapping.and_then(|mapping| Some((Pinning::new(gpu, &mapping).ok()?, mapping)));
-            let stream = gpu.bind()?.new_stream()?;
             made.push(gpu.index);
-            Ok(Some(Self { gpu, stream, buffer }))
+            Some(Self { gpu, stream, buffer })
         })
     }
 
@@ -102,6 +102,7 @@ impl Lane {
 }
 
 /// Copies `pieces`, which are in order, between `gpu` and the range at `host`, and waits for that.
+/// Once the GPU has its own stream, only a fault makes this fail.
 ///
 /// # Safety
 /// Both sides must be valid up to the end of the last piece, and no queued work may use them.
@@ -115,7 +116,7 @@ pub(crate) unsafe fn relay(gpu: &'static Gpu, host: usize, pieces: &[Piece], dir
             lane.carry(host, start..total.min(start + WINDOW), pieces, direction, total)
         })
     };
-    let work = || match Lane::take(gpu)? {
+    let work = || match Lane::take(gpu) {
         Some(lane) => (drive(&lane), LANES_MADE.with(|(idle, _)| idle.push(lane))).0,
         None => drive(&Lane { gpu, stream: gpu.bind()?.own_stream()?, buffer: None }),
     };

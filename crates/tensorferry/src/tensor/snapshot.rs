@@ -1,6 +1,6 @@
 //! Copying tensors into the arena.
 
-use super::copy::fault_in;
+use super::copy::{fault_in, prefetch};
 use super::{Batch, Device, Direction, Layout, Piece, Plan, Tensor, relay};
 use crate::arena::Group;
 use crate::{Error, Result, Wait};
@@ -103,6 +103,7 @@ impl Tensor {
         let found = self.block().zip(self.lies_on().gpu(wait)?);
         let (block, gpu) = found.ok_or_else(|| Error::Invalid(format!("{self:?} is not in shared GPU memory")))?;
         let data = block.hold().map_read_only(gpu, wait)? + (self.data_ptr() as usize - block.span.address);
+        block.was_lent.store(true, std::sync::atomic::Ordering::SeqCst);
         // SAFETY: the mapping lasts as long as the block, which is parked when it is dropped.
         Ok(unsafe { Self::from_raw(data as *mut u8, self.layout().clone(), self.lies_on(), Some(block)) }
             .read_only_if(true))
@@ -135,6 +136,7 @@ impl Tensor {
         detach_if_long(total, wait, || unsafe {
             fault_in(to, total, warm);
             for (index, sample) in samples.iter().enumerate() {
+                samples.get(index + 1).inspect(|next| prefetch(next.data_ptr(), row.nbytes()));
                 Plan::new(sample.layout(), &row)
                     .part_of(total)
                     .execute(to + index * row.nbytes(), sample.data_ptr() as usize);

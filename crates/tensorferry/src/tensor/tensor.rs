@@ -4,7 +4,7 @@ use std::any::Any;
 use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU8;
+use std::sync::atomic::{AtomicU8, Ordering::SeqCst};
 
 use super::{DType, Element, Layout, Plan};
 use crate::arena::{Block, Exposed, Group, PrivateBlock};
@@ -177,9 +177,11 @@ impl Tensor {
         Self { address, layout, ..self.clone() }
     }
 
-    /// Whether it is the only tensor on its block, in any process.
+    /// Whether it is the only tensor on its block in any process, and no queued GPU work can be reading that.
     pub(crate) fn is_sole_user(&self) -> bool {
-        matches!(&self.memory, Memory::Arena(block) if Arc::strong_count(block) == 1 && block.hold().is_last())
+        let Memory::Arena(block) = &self.memory else { return false };
+        // In this order, which is the one in which a reader on another thread comes and goes.
+        block.hold().is_last() && Arc::strong_count(block) == 1 && !block.was_lent.load(SeqCst)
     }
 
     /// An unwritten tensor in this process's own host memory.

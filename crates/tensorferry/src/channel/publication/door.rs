@@ -12,7 +12,7 @@ use siphasher::sip128::{Hasher128, SipHasher};
 
 use super::super::Queue;
 use super::super::wire::{Reader, Write};
-use crate::arena::{Group, Stub};
+use crate::arena::{Group, Stub, Uninherited};
 use crate::error::During;
 use crate::os::{self, Link, Listener, Pollable, Received};
 use crate::shared::{MemberId, VERSION};
@@ -55,7 +55,8 @@ pub(super) struct Door {
 impl Door {
     /// Takes the name. Callers are kept waiting until `queue` has a message.
     pub fn open(name: &str, queue: &Queue, wait: &Wait<'_>) -> Result<Self> {
-        let (address, queue, enrolment) = (address(name)?, queue.clone(), queue.group().member.enrol_another()?);
+        let (address, queue, enrolment) =
+            (address(name)?, Uninherited::new(queue.clone()), queue.group().member.enrol_another()?);
         let ((bell, rung), (bound, binding)) = (Link::pair().during("publish")?, std::sync::mpsc::sync_channel(1));
         // A listener belongs to the thread that made it.
         let serve = move || match Listener::bind(&address) {
@@ -73,24 +74,22 @@ impl Door {
             bound => bound.during("publish").map(|()| door),
         }
     }
-
-    pub fn is_inherited(&self) -> bool {
-        self.fork_depth != os::fork_depth()
-    }
 }
 
 impl Drop for Door {
     fn drop(&mut self) {
         self.bell = None;
         match self.thread.take() {
-            thread if self.is_inherited() => std::mem::forget(thread),
+            thread if self.fork_depth != os::fork_depth() => std::mem::forget(thread),
             thread => drop(thread.map(JoinHandle::join)),
         }
     }
 }
 
-fn serve(listener: &Listener, rung: &Link, queue: &Queue, seat: MemberId) {
+fn serve(listener: &Listener, rung: &Link, queue: &Uninherited<Queue>, seat: MemberId) {
+    let queue = || queue.with(|queue| queue.clone()).expect("a forked child has no such thread");
     let greet = |caller: Link| {
+        let queue = queue();
         let mut packet = [VERSION, queue.group().control().token_of(seat)].map(u32::to_ne_bytes).concat();
         packet.stub(Stub::issue(queue.hold(), Some(seat), &Wait::timeout(Duration::ZERO))?);
         caller.send(&packet, None).during("answer a reader")
@@ -98,7 +97,7 @@ fn serve(listener: &Listener, rung: &Link, queue: &Queue, seat: MemberId) {
     let is_rung = |limit| os::wait_for_any(&[rung.source()], limit) == [true];
     while os::wait_for_any(&[rung.source(), listener.source()], Duration::from_secs(3600)).first() == Some(&false) {
         // A caller that is not answered calls again.
-        let is_stuck = queue.is_empty() || listener.accept().map(greet).is_err();
+        let is_stuck = queue().is_empty() || listener.accept().map(greet).is_err();
         if is_stuck && is_rung(RETRY / 10) {
             return;
         }

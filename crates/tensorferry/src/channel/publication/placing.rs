@@ -34,7 +34,7 @@ pub(super) fn place(tensors: &[&Tensor], body: &[u8]) -> Result<(Vec<Contents>, 
     let (mut parts, mut places) = (Vec::<Contents>::new(), vec![None; tensors.len()]);
     let mut order: Vec<_> =
         tensors.iter().enumerate().map(|(index, tensor)| (tensor.device(), tensor.bytes(), index)).collect();
-    order.sort_unstable_by_key(|(device, bytes, _)| (*device, bytes.start));
+    order.sort_unstable_by_key(|(device, bytes, _)| (*device, bytes.is_empty(), bytes.start));
     let mut rest = &order[..];
     while let Some((device, first, _)) = rest.first() {
         // A family is a run of tensors whose bytes overlap.

@@ -3,7 +3,7 @@
 use super::super::{Item, Queue, Sending, Value};
 use super::door::Door;
 use super::placing::{self, Contents};
-use crate::arena::Group;
+use crate::arena::{Group, Uninherited};
 use crate::tensor::{Batch, DType, Device, Direction, Layout, Piece, Tensor, relay};
 use crate::{Error, Result, Wait};
 
@@ -29,9 +29,13 @@ use crate::{Error, Result, Wait};
 /// # Ok::<(), tensorferry::Error>(())
 /// ```
 pub struct Publisher {
-    door: Door,
-    queue: Queue,
+    _door: Door,
     number: u64,
+    state: Uninherited<State>,
+}
+
+struct State {
+    queue: Queue,
     current: (Vec<Part>, Vec<u8>),
     /// The parts of the version before, to be written again unless a reader still has them.
     spare: Vec<Part>,
@@ -51,13 +55,17 @@ impl Publisher {
     /// Takes `name`. Readers can attach once there is a first version.
     pub fn new(name: &str, wait: &Wait<'_>) -> Result<Self> {
         let queue = Queue::new(0, wait)?;
+        let _door = Door::open(name, &queue, wait)?;
         Ok(Self {
-            door: Door::open(name, &queue, wait)?,
-            queue,
+            _door,
             number: 0,
-            current: Default::default(),
-            spare: Vec::new(),
+            state: Uninherited::new(State { queue, current: Default::default(), spare: Vec::new() }),
         })
+    }
+
+    fn state<T>(&self, work: impl FnOnce(&mut State) -> T) -> Result<T> {
+        const INHERITED: &str = "this publication belongs to the process that this one was forked from";
+        self.state.with(work).ok_or_else(|| Error::Invalid(INHERITED.into()))
     }
 
     /// The number of the latest version. The first is 1.
@@ -88,24 +96,20 @@ impl Publisher {
                 .iter()
                 .filter(|tensor| tensor.device() == part.device)
                 .try_for_each(|tensor| tensor.order_before(stream, wait))?;
-            part.fill(contents, self.queue.group(), wait)?;
+            part.fill(contents, &self.state(|state| state.queue.group().clone())?, wait)?;
         }
         self.release(parts, manifest, wait)
     }
 
     /// The latest version's parts and its manifest, from which a writer on another machine can publish the same.
-    pub fn current(&self) -> (&[Part], &[u8]) {
-        (&self.current.0, &self.current.1)
+    pub fn current(&self) -> Result<(Vec<Part>, Vec<u8>)> {
+        self.state(|state| state.current.clone())
     }
 
     /// Unwritten parts with these devices and sizes, for [`Self::release`].
     pub fn draft(&mut self, sizes: &[(Device, usize)], wait: &Wait<'_>) -> Result<Vec<Part>> {
-        if self.door.is_inherited() {
-            return Err(Error::Invalid("this publication belongs to the process that this one was forked from".into()));
-        }
-        let group = self.queue.group();
+        let (group, mut spare) = self.state(|state| (state.queue.group().clone(), std::mem::take(&mut state.spare)))?;
         group.do_chores(wait);
-        let mut spare = std::mem::take(&mut self.spare);
         spare.retain(|part| sizes.contains(&(part.device, part.bytes.layout().nbytes())) && part.bytes.is_sole_user());
         let part = |&(device, len): &(Device, usize)| {
             if let Some(index) =
@@ -117,7 +121,7 @@ impl Publisher {
                 Device::Cuda(index) if group.why_staged(index, wait)?.is_none() => device,
                 _ => Device::Cpu,
             };
-            let (bytes, warm) = Tensor::allocate(group, Layout::contiguous(DType::UInt8, &[len])?, place, wait)?;
+            let (bytes, warm) = Tensor::allocate(&group, Layout::contiguous(DType::UInt8, &[len])?, place, wait)?;
             Ok(Part { device, bytes, warm })
         };
         sizes.iter().map(part).collect()
@@ -132,10 +136,11 @@ impl Publisher {
         }
         body.extend_from_slice(&manifest);
         let items: Vec<_> = parts.iter().map(|part| part.bytes.clone().into()).collect();
-        self.queue.put(&body, &items, Sending::Finished, wait)?;
+        let queue = self.state(|state| state.queue.clone())?;
+        queue.put(&body, &items, Sending::Finished, wait)?;
         self.number += 1;
-        self.spare = std::mem::replace(&mut self.current, (parts, manifest)).0;
-        self.queue.keep_only_newest(&wait.unlimited()).map(|()| self.number)
+        self.state(|state| state.spare = std::mem::replace(&mut state.current, (parts, manifest)).0)?;
+        queue.keep_only_newest(wait).map(|()| self.number)
     }
 }
 

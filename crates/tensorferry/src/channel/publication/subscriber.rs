@@ -3,11 +3,10 @@
 use std::sync::OnceLock;
 
 use super::super::wire::{MALFORMED, Reader};
-use super::super::{Message, Queue, Value};
+use super::super::{Queue, Value};
 use super::door::{self, Writer};
 use crate::arena::Group;
 use crate::cuda::Gpu;
-use crate::shared::Position;
 use crate::tensor::{Device, Tensor};
 use crate::{Error, Result, Wait};
 
@@ -27,8 +26,8 @@ pub struct Version {
     number: u64,
     body: Vec<u8>,
     tensors: Vec<Tensor>,
-    /// The part on the host, if there is one, and its copy on a GPU once that has been asked for.
-    host: Option<(Tensor, OnceLock<Tensor>)>,
+    /// The part on the host, if there is one; its copy on a GPU, once that has been asked for; and its group.
+    host: Option<(Tensor, OnceLock<Tensor>, Group)>,
 }
 
 impl Subscriber {
@@ -56,59 +55,49 @@ impl Subscriber {
         Self { device: Some(device), ..self }
     }
 
-    /// The latest version, even if the writer has gone.
-    pub fn latest(&self, wait: &Wait<'_>) -> Result<Version> {
-        self.open(self.peek(wait)?.2, wait)
-    }
-
     /// The latest version's number.
-    pub fn version(&self, wait: &Wait<'_>) -> Result<u64> {
-        Ok(self.peek(wait)?.0)
+    pub fn version(&self) -> u64 {
+        self.queue.dropped() + 1
     }
 
     /// Waits for a version with a higher number. It fails with [`Error::PublisherGone`] if there will be none.
     pub fn wait(&self, newer_than: u64, wait: &Wait<'_>) -> Result<Version> {
-        let (group, mut seen) = (self.queue.group(), None);
+        let group = self.queue.group();
+        group.do_chores(wait);
         loop {
             // First, so that the writer's last version is not missed.
             let is_there = self.writer.is_there(group);
-            if seen != Some(self.queue.head()) {
-                match self.peek(wait)? {
-                    (number, _, message) if number > newer_than => return self.open(message, wait),
-                    (_, head, _) => seen = Some(head),
-                }
+            if self.version() > newer_than {
+                return self.latest(wait);
             }
             if !is_there {
                 return Err(Error::PublisherGone(self.name.clone()));
             }
-            if !self.queue.await_head(seen, wait)? && !group.member.has_keeper() {
+            if !self.queue.await_dropped(newer_than, wait)? && !group.member.has_keeper() {
                 return Err(Error::KeeperLost);
             }
         }
     }
 
-    fn peek(&self, wait: &Wait<'_>) -> Result<(u64, Position, Message)> {
-        let (head, message) = self.queue.peek(self.device.unwrap_or(Device::Cpu), wait)?;
-        Ok((Reader(&message.body).value()?, head, message))
-    }
-
-    fn open(&self, message: Message, wait: &Wait<'_>) -> Result<Version> {
+    /// The latest version, even if the writer has gone.
+    pub fn latest(&self, wait: &Wait<'_>) -> Result<Version> {
+        let (message, group) = (self.queue.peek(self.device.unwrap_or(Device::Cpu), wait)?, self.queue.group());
         let (mut reader, mut host, wait) = (Reader(&message.body), None, &wait.unlimited());
         let number = reader.value()?;
         let parts = message.items.into_iter().map(|item| {
             let (bytes, uuid) = (item.into_tensor().ok_or(MALFORMED)?, reader.value::<[u8; 16]>()?);
-            let natural = if uuid == [0; 16] {
-                bytes.device()
-            } else {
-                Device::Cuda(wait.detached(|| Gpu::by_uuid(uuid))?.index)
+            let is_of_host = uuid == [0; 16] && bytes.device() == Device::Cpu;
+            let device = match self.device {
+                Some(device) if !is_of_host => device,
+                _ if uuid == [0; 16] => bytes.device(),
+                _ => Device::Cuda(wait.detached(|| Gpu::by_uuid(uuid))?.index),
             };
-            let device = self.device.filter(|_| natural != Device::Cpu).unwrap_or(natural);
             if device != bytes.lies_on() {
-                return bytes.copied_for_reader(device, wait);
+                return private_copy(bytes, device, group, wait);
             }
             let view = if device == Device::Cpu { bytes.copy_on_write(wait) } else { bytes.write_protected(wait) }?;
-            if natural == Device::Cpu {
-                host = Some((view.clone(), OnceLock::new()));
+            if is_of_host {
+                host = Some((view.clone(), OnceLock::new(), group.clone()));
             }
             Ok(view)
         });
@@ -121,11 +110,12 @@ impl Subscriber {
     }
 }
 
-impl Tensor {
-    /// A copy that counts against this process's own group, and not the writer's.
-    fn copied_for_reader(&self, device: Device, wait: &Wait<'_>) -> Result<Self> {
-        self.clone().on_own_stream(wait)?.copy_to(device, &Group::home(wait)?, wait)
-    }
+/// A part's copy in this process's own memory. In an arena, sharing one of its tensors would share them all.
+fn private_copy(part: Tensor, device: Device, group: &Group, wait: &Wait<'_>) -> Result<Tensor> {
+    let is_direct = part.device() == device || part.device() == Device::Cpu || device == Device::Cpu;
+    let part = if is_direct { part.on_own_stream(wait)? } else { private_copy(part, Device::Cpu, group, wait)? };
+    let copy = Tensor::unshared(group, part.layout().clone(), device, wait)?;
+    copy.assign(&part, wait).map(|()| copy)
 }
 
 impl Version {
@@ -152,12 +142,13 @@ impl Version {
     /// One of its host tensors on a GPU, which must be the same in every call. All are copied at the
     /// first, so those that share memory here do so there. Any other tensor is returned as it is.
     pub fn deliver(&self, tensor: Tensor, device: Device, wait: &Wait<'_>) -> Result<Tensor> {
-        let Some((part, copy)) = self.host.as_ref().filter(|_| tensor.device() == Device::Cpu && device != Device::Cpu)
+        let Some((part, copy, group)) =
+            self.host.as_ref().filter(|_| tensor.device() == Device::Cpu && device != Device::Cpu)
         else {
             return Ok(tensor);
         };
         if copy.get().is_none() {
-            let _ = copy.set(part.copied_for_reader(device, wait)?);
+            let _ = copy.set(private_copy(part.clone(), device, group, wait)?);
         }
         let offset = (tensor.data_ptr() as usize).wrapping_sub(part.data_ptr() as usize);
         let view = copy
