@@ -1,0 +1,1 @@
+"""tensorferry beside its peers. `python -m benchmarks --help` says how to run it."""
