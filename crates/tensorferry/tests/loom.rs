@@ -2,6 +2,8 @@
 //!
 //! The model's sleeps never time out, so a lost wake-up shows as a deadlock.
 
+// The model is the same on every system, and Wine cannot unwind the stacks of loom's threads.
+#![cfg(not(windows))]
 #![allow(dead_code)]
 
 use std::sync::atomic::Ordering::{Acquire, Release};
