@@ -8,6 +8,8 @@ import reuse
 import tensorferry as ferry
 from helpers import THOROUGH, WINDOWS, eventually, system
 
+# Each of their tests starts several interpreters that import PyTorch.
+WHOLE_PROGRAMS = {"test_distributed.py", "test_examples.py", "test_frameworks.py"}
 collect_ignore = [] if WINDOWS else ["test_windows.py"]
 
 
@@ -22,7 +24,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if WINDOWS and (mark := item.get_closest_marker("posix")):
             item.add_marker(pytest.mark.skip(reason=f"Windows has no {mark.args[0]}"))
-        if not THOROUGH and item.get_closest_marker("thorough"):
+        if not THOROUGH and (item.get_closest_marker("thorough") or item.path.name in WHOLE_PROGRAMS):
             item.add_marker(pytest.mark.skip(reason="runs with TENSORFERRY_TEST_THOROUGH=1"))
     needing = [item for item in items if item.get_closest_marker("gpu")]
     if needing:

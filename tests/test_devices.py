@@ -1,5 +1,6 @@
 """Several GPUs, on the simulated driver: the right one is used, and no other gets a context."""
 
+import functools
 import gc
 import itertools
 import os
@@ -14,10 +15,14 @@ import numpy as np
 import pytest
 
 import driver
+import helpers
 import tensorferry as ferry
 from driver import Exporter, on_gpu, values
-from helpers import PATIENCE, eventually, exit_code, fork, in_child, kill, simulated, through_queue
+from helpers import PATIENCE, WINDOWS, eventually, exit_code, fork, in_child, kill, through_queue
 from test_capsules import Managed
+
+# These are tests of the shared transport, which is not the default on Windows. `test_staging.py` has the other.
+simulated = functools.partial(helpers.simulated, **({"TENSORFERRY_CUDA_TRANSPORT": "shared"} if WINDOWS else {}))
 
 
 def logged():

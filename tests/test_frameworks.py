@@ -12,11 +12,10 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 import tensorferry as ferry
-from helpers import PATIENCE
+from helpers import PATIENCE, WINDOWS
 from loading import seed_everything
 
 pytestmark = [
-    pytest.mark.thorough,
     pytest.mark.timeout(900),
     pytest.mark.filterwarnings("ignore"),
     pytest.mark.usefixtures("quick_workers"),
@@ -228,7 +227,7 @@ def test_ddp_under_torchrun(monkeypatch, tmp_path):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
     rendezvous = ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={tmp_path}/agents"]
     command = [*torchrun, *rendezvous, Path(__file__), tmp_path / "ranks"]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
+    result = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE * (4 if WINDOWS else 1))
     assert "rank 0 agrees" in result.stdout and "rank 1 agrees" in result.stdout, result.stderr
 
 
