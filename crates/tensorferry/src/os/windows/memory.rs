@@ -7,6 +7,7 @@ use std::io;
 use std::ops::Range;
 use std::os::windows::io::AsRawHandle;
 use std::ptr::null;
+use std::sync::LazyLock;
 
 use windows_sys::Win32::Foundation::{
     ERROR_COMMITMENT_LIMIT, ERROR_COMMITMENT_MINIMUM, ERROR_NO_SYSTEM_RESOURCES, ERROR_NOT_ENOUGH_MEMORY,
@@ -162,7 +163,8 @@ fn status() -> MEMORYSTATUSEX {
 
 /// The machine's memory.
 pub(crate) fn memory_limit() -> u64 {
-    status().ullTotalPhys
+    static TOTAL: LazyLock<u64> = LazyLock::new(|| status().ullTotalPhys);
+    *TOTAL
 }
 
 /// The limits of this system that a group can run into, by name.
