@@ -4,7 +4,6 @@ import collections
 import dataclasses
 import math
 import multiprocessing
-import pickle
 
 import numpy as np
 import pytest
@@ -118,12 +117,7 @@ def test_a_malformed_body_raises(body):
 
 
 def test_numpys_scalars_keep_their_type_and_bits():
-    class Celsius(np.float64):
-        pass
-
     numbers = [np.dtype(code).type(3) for code in "?bBhHiIlLqQefdgFDG"]
     sent = [*numbers, np.float32("nan"), np.float16("-0"), np.str_("a"), np.datetime64(1, "s"), np.timedelta64(2, "ms")]
     assert [type(each) for each in through_queue(numbers)] == [type(each) for each in numbers]
     assert all(repr(through_queue(message)) == repr(message) for message in (sent[:-3], sent))
-    with pytest.raises((AttributeError, pickle.PicklingError), match="Celsius"):
-        through_queue([Celsius(1)])

@@ -18,6 +18,14 @@ mod ticket;
 
 #[pyo3::pymodule(gil_used = true)]
 mod _native {
+    use pyo3::prelude::*;
+
+    /// The package chooses what is public.
+    #[pymodule_init]
+    fn start(module: &Bound<'_, PyModule>) -> PyResult<()> {
+        module.delattr("__all__")
+    }
+
     #[pymodule_export]
     use super::codec::Reducer;
     #[pymodule_export]

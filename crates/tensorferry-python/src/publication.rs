@@ -126,9 +126,9 @@ impl Subscriber {
         self.open.lock().ok().and_then(|open| open.clone()).ok_or_else(closed)
     }
 
-    fn build<'py>(&self, py: Python<'py>, version: &Version) -> PyResult<Numbered<'py>> {
+    fn build<'py>(&self, py: Python<'py>, mut version: Version) -> PyResult<Numbered<'py>> {
+        let items = version.take_tensors().into_iter().map(Into::into);
         let deliver = |tensor| blocking(py, |wait| version.deliver(tensor, self.device.unwrap_or(Device::Cpu), wait));
-        let items = version.tensors().iter().cloned().map(Into::into);
         let tree = codec::decode_plain(py, version.body(), items, self.device.map(|_| &deliver as _))?;
         Ok((version.number(), tree))
     }
@@ -168,7 +168,7 @@ impl Subscriber {
     /// in this tree. Those on a GPU are read-only, and a write to one is a CUDA fault in this process.
     fn latest<'py>(&self, py: Python<'py>) -> PyResult<Numbered<'py>> {
         let subscriber = self.open()?;
-        self.build(py, &blocking(py, |wait| subscriber.latest(wait))?)
+        self.build(py, blocking(py, |wait| subscriber.latest(wait))?)
     }
 
     /// As `latest`, once there is a version with a higher number.
@@ -178,7 +178,7 @@ impl Subscriber {
     fn wait<'py>(&self, py: Python<'py>, newer_than: i64, timeout: Option<f64>) -> PyResult<Numbered<'py>> {
         let subscriber = self.open()?;
         let version = within(py, seconds(timeout)?, |wait| subscriber.wait(newer_than.max(0) as u64, wait));
-        self.build(py, &version.or_raise(py)?)
+        self.build(py, version.or_raise(py)?)
     }
 
     /// Lets go of the publication. Trees that you hold stay valid.

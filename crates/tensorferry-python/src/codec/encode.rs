@@ -18,6 +18,7 @@ use crate::ticket::Handle;
 
 /// Up to this many objects are found again faster by a scan than by hashing.
 const FEW: usize = 16;
+const KEY_BYTES: usize = 128;
 
 /// An encoded message. Its items may borrow from objects that it keeps alive.
 #[derive(Default)]
@@ -156,7 +157,9 @@ impl<'py> Encoded<'py> {
     }
 
     fn bytes(&mut self, object: &Bound<'py, PyAny>, tag: u8, bytes: &[u8]) -> Result<(), Stop> {
-        let Some(remember) = self.first_sight(object)? else { return Ok(()) };
+        // In a publication, a key is quicker to write again than to remember.
+        let is_key = self.plain.is_some() && bytes.len() <= KEY_BYTES;
+        let Some(remember) = (if is_key { Some(0) } else { self.first_sight(object)? }) else { return Ok(()) };
         self.sized(tag | remember, bytes.len())?;
         self.body.extend_from_slice(bytes);
         Ok(())

@@ -111,7 +111,7 @@ impl Torch {
         };
         let Ok(tensor) = tensor else { return Ok(None) };
         let (dtype, theirs) = (tensor.layout().dtype(), object.getattr(intern!(py, "dtype"))?);
-        let has = |method: &Py<PyAny>| method.bind(py).call1((object,))?.is_truthy();
+        let has = |method: &Py<PyAny>| is_true_of(method, object);
         let is_complex = matches!(dtype, DType::Complex32 | DType::Complex64 | DType::Complex128);
         let is_irregular = !self.dtypes.iter().any(|pair| pair.0 == dtype && theirs.is(&pair.1))
             || object.getattr(intern!(py, "requires_grad"))?.is_truthy()?
@@ -147,7 +147,7 @@ impl Torch {
         let py = object.py();
         let Some((tensor, storage)) = self.read(object, false)? else { return Ok(None) };
         let has_more = object.getattr(intern!(py, "__dict__"))?.is_truthy()?
-            || (tensor.device() == Device::Cpu && self.is_shared_by_torch.bind(py).call1((&storage,))?.is_truthy()?);
+            || (tensor.device() == Device::Cpu && is_true_of(&self.is_shared_by_torch, &storage)?);
         Ok((!has_more).then_some((tensor, storage)))
     }
 
@@ -198,6 +198,17 @@ impl Torch {
             hook!(py, "tensorferry._libraries.torch_memory", "mark_shared")?.call1((storage()?,))?;
         }
         Ok(object)
+    }
+}
+
+/// Under the stable ABI, `call1` would build a tuple, which takes as long as these methods do.
+#[inline]
+fn is_true_of(method: &Py<PyAny>, object: &Bound<'_, PyAny>) -> PyResult<bool> {
+    // SAFETY: both objects are alive, the list ends in a null, and the result is a new reference.
+    unsafe {
+        let result =
+            ffi::PyObject_CallFunctionObjArgs(method.as_ptr(), object.as_ptr(), std::ptr::null_mut::<ffi::PyObject>());
+        Bound::from_owned_ptr_or_err(object.py(), result)?.is_truthy()
     }
 }
 

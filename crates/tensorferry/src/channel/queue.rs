@@ -14,7 +14,7 @@ use crate::{Device, Error, Receipt, Result, Wait, wait};
 /// With no keeper to say that its sender has died, a GPU copy that takes this long is given up on.
 const ORPHANED_FENCE: Duration = Duration::from_secs(5);
 /// The most messages in a consumer's turn on the GPU, and the pause that ends one: a few context switches.
-const TURN: u32 = 16;
+const TURN: u32 = 48;
 const TURN_PAUSE: Duration = Duration::from_micros(600);
 
 /// A first-in, first-out queue for any number of producers and consumers, in any processes of a group.
@@ -187,10 +187,13 @@ impl Queue {
     }
 
     /// Sleeps one slice, or until `end` has moved and made `ready` true.
-    fn sleep(&self, end: End, wait: &Wait<'_>, ready: impl Fn() -> bool + Send) -> Result<()> {
+    fn sleep(&self, end: End, wait: &Wait<'_>, ready: impl Fn() -> bool + Sync) -> Result<()> {
         let slice = wait.slice()?;
-        wait.detached(|| self.0.header().moved(end).wait(slice, ready));
-        self.group().do_chores(wait);
+        wait.detached(|| self.0.header().moved(end).wait(slice, &ready));
+        // A chore may queue GPU work, which would make the GPU switch to this process just as the other needs it.
+        if !ready() {
+            self.group().do_chores(wait);
+        }
         Ok(())
     }
 

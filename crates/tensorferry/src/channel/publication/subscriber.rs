@@ -139,6 +139,11 @@ impl Version {
         &self.tensors
     }
 
+    /// Moves the tensors out, which is quicker than cloning them.
+    pub fn take_tensors(&mut self) -> Vec<Tensor> {
+        std::mem::take(&mut self.tensors)
+    }
+
     /// One of its host tensors on a GPU, which must be the same in every call. All are copied at the
     /// first, so those that share memory here do so there. Any other tensor is returned as it is.
     pub fn deliver(&self, tensor: Tensor, device: Device, wait: &Wait<'_>) -> Result<Tensor> {
