@@ -25,6 +25,8 @@ class Payload:
     arrays: int = 0
     # Whether to make every message anew, as a GPU's are, rather than send the same two in turn.
     is_fresh: bool = False
+    # If set, reads are only queued, and this waits for them and returns the sum of their numbers.
+    settle: Callable[[], float] | None = None
 
 
 def first(array):
@@ -45,9 +47,26 @@ def pages_of_all(arrays):
     return sum(map(pages, arrays)) / len(arrays)
 
 
+def _sample_on_gpu(message):
+    return (torch.cat(message) if isinstance(message, list) else message)[::PAGE]
+
+
 def pages_on_gpu(message):
-    tensors = message if isinstance(message, list) else [message]
-    return (torch.cat(tensors) if len(tensors) > 1 else tensors[0])[::PAGE].mean(dtype=torch.float32).item()
+    return _sample_on_gpu(message).mean(dtype=torch.float32).item()
+
+
+class Tally:
+    """Adds one element of every 4 KiB to totals on the GPU, without waiting, as a model's work is queued."""
+
+    totals = None
+
+    def read(self, message):
+        sample = _sample_on_gpu(message)
+        self.totals = sample.long() if self.totals is None else self.totals.add_(sample)
+
+    def settle(self):
+        totals, self.totals = self.totals, None
+        return totals.double().mean().item()
 
 
 def _array(size, number):
@@ -92,10 +111,13 @@ def born_shared(size):
     return Payload(partial(_born_shared, size), first, size)
 
 
-def on_gpu(size, count=1):
-    make = partial(_tensor, size, "cuda")
-    read = first_of_tensor if size <= PAGE else pages_on_gpu
-    return Payload(make if count == 1 else partial(_list, make, count), read, size * count, is_fresh=count == 1)
+def on_gpu(size, count=1, waits=False):
+    make, tally = partial(_tensor, size, "cuda"), Tally()
+    reading = {"read": tally.read, "settle": tally.settle}
+    reading = {"read": first_of_tensor} if size <= PAGE else {"read": pages_on_gpu} if waits else reading
+    return Payload(
+        make if count == 1 else partial(_list, make, count), size=size * count, is_fresh=count == 1, **reading
+    )
 
 
 SMALL_DICT = Payload(_small_dict, _step, 200)

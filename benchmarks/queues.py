@@ -88,6 +88,8 @@ class Line:
                 for number, message in expected:
                     send(message)
                     assert receive() == number
+            elif settle := self.payload.settle:
+                assert sum(receive() or number for number, _ in expected) == settle()
             else:
                 for number, _ in expected:
                     assert receive() == number
@@ -102,7 +104,7 @@ class Line:
             if self.send:
                 self.clock[0] = time.perf_counter()
                 self.send(message)
-            assert self.receive() == number
+            assert (self.receive() or self.payload.settle()) == number
             results.append(time.perf_counter() - self.clock[0])
             self.clock[1] += 1
         return results
@@ -207,5 +209,7 @@ ON_GPU = [
     queue("CUDA queue, 1 MiB, maxsize=64", payloads.on_gpu(MIB), TORCH, 10, depth=64),
     queue("CUDA queue, 64 MiB", payloads.on_gpu(64 * MIB), TORCH, 2.5),
     queue("CUDA queue, 300 x 256 KiB", payloads.on_gpu(256 * KIB, 300), TORCH, 20),
+    queue("CUDA queue, 1 MiB, maxsize=4, waiting for each read", payloads.on_gpu(MIB, waits=True), TORCH),
+    queue("CUDA queue, 1 MiB, maxsize=64, waiting for each read", payloads.on_gpu(MIB, waits=True), TORCH, depth=64),
     queue("CUDA round trip, 4 KiB", payloads.on_gpu(4 * KIB), TORCH, 4, is_round_trip=True),
 ]

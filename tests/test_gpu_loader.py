@@ -57,4 +57,15 @@ def test_spawned_workers_have_no_context_unless_the_dataset_uses_cuda():
     assert not any(count.any() for _, count in ferry.DataLoader(Samples(contexts), **options))
     data = torch.arange(8.0, device="cuda")
     doubled = ferry.DataLoader(Samples(lambda index: data[index].mul_(2)), **options)
-    assert torch.cat(list(doubled)).tolist() == data.tolist() == list(range(0, 16, 2))
+    assert torch.cat(list(doubled)).tolist() == list(range(0, 16, 2))
+    assert data.tolist() == list(range(8) if ferry._native.why_staged(0) else range(0, 16, 2))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_small_batches_arrive_on_the_stream_that_takes_them(workers):
+    samples, totals = [{"ids": torch.full((512,), index), "label": index} for index in range(640)], []
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for batch in ferry.DataLoader(samples, batch_size=16, num_workers=workers, device="cuda"):
+            delay(0.005)
+            totals.append(batch["ids"].sum(1) + batch["label"])
+        assert torch.cat(totals).tolist() == [513 * index for index in range(640)]

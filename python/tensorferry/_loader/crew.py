@@ -19,7 +19,7 @@ _STOP_SECONDS = 5.0
 _STACK_SECONDS = 1.0
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Task:
     indices: Any
     # Whom it is ordered from, or None if any idle worker may take it; once it is answered, who did.

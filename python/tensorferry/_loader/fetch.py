@@ -113,7 +113,7 @@ class Fetcher:
                 raise Emptied
             self.doing = ("collating", None) if self.recipe.is_iterable else ("collating the indices", indices)
             begun = time.perf_counter()
-            batch = self.recipe.collate_fn(samples if self.recipe.is_batched else samples[0])
+            batch = chosen.collate_with(self.recipe.collate_fn, samples if self.recipe.is_batched else samples[0])
             self.collate_seconds = time.perf_counter() - begun
             return batch
         finally:
@@ -128,6 +128,8 @@ class Fetcher:
         assert self.key is not None
         dataset, is_seeded = self.recipe.dataset, self.key[1] is not None
         many = getattr(dataset, "__getitems__", None) if self.recipe.is_batched else None
+        if not (many or is_seeded or self.recipe.skips_errors):
+            return self._plainly(indices)
         if not many:
             return self._one_by_one(indices, dataset.__getitem__, is_seeded)[1]
         if is_seeded and self.splits:
@@ -143,6 +145,16 @@ class Fetcher:
                 raise
         kept, _ = self._one_by_one(indices, lambda index: many([index]), is_seeded)
         return self._together(many, kept) if kept else []
+
+    def _plainly(self, indices: Any) -> list[Any]:
+        dataset, samples = self.recipe.dataset, []
+        for index in indices:
+            try:
+                samples.append(dataset[index])
+            except Exception:
+                self.doing = ("fetching the sample at index", index)
+                raise
+        return samples
 
     def _together(self, many: Callable[[Any], Any], indices: Any) -> Any:
         self.doing = ("fetching the indices", indices)

@@ -176,12 +176,12 @@ class Iterator(chosen.IteratorBase):
 
     def _order_one(self) -> None:
         settings, epoch = self.settings, self.epoch
-        turns = ((epoch.next_worker + step) % settings.workers for step in range(settings.workers))
-        active = (index for index in turns if index not in epoch.exhausted_workers)
-        if settings.in_order or settings.is_stateless:
-            index = next(active, None)
-        else:
-            index = min(active, key=[task.worker for task in epoch.tasks].count, default=None)
+        index: int | None = epoch.next_worker
+        if epoch.exhausted_workers or not (settings.in_order or settings.is_stateless):
+            turns = ((epoch.next_worker + step) % settings.workers for step in range(settings.workers))
+            active = (index for index in turns if index not in epoch.exhausted_workers)
+            load = [] if settings.in_order else [task.worker for task in epoch.tasks]
+            index = min(active, key=load.count, default=None)
         if index is None or (indices := epoch.sampling.draw()) is END:
             return
         assert self.crew is not None
@@ -200,8 +200,12 @@ class Iterator(chosen.IteratorBase):
         while True:
             if now - self.last_check >= _DEATH_CHECK_SECONDS:
                 self._check_crew(crew)
-            candidates = itertools.islice(tasks, 1 if self.settings.in_order else None)
-            if task := next((task for task in candidates if task.kind is not None), None):
+            task = (
+                tasks[0]
+                if self.settings.in_order
+                else next((each for each in tasks if each.kind is not None), tasks[0])
+            )
+            if task.kind is not None:
                 break
             left = begun + timeout - now if timeout else _DEATH_CHECK_SECONDS
             if not crew.collect(min(left, _DEATH_CHECK_SECONDS), self.pinning_gpu) and left <= 0:

@@ -144,6 +144,10 @@ def _unchanged(value: Any) -> Any:
     return value
 
 
+def collate_with(collate_fn: Any, samples: Any) -> Any:
+    return collate_fn(samples)
+
+
 def describe(loader: Any) -> tuple[bool, Any, None]:
     return loader.is_iterable, loader.sampler if loader.batch_sampler is None else loader.batch_sampler, None
 

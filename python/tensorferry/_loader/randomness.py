@@ -1,6 +1,7 @@
 """The global generators of Python, NumPy and PyTorch: seeding them, and their states as plain data."""
 
 import ctypes
+import functools
 import hashlib
 import operator
 import random
@@ -15,7 +16,12 @@ State = dict[str, Any]
 
 # 624 words and a position.
 _MT_BYTES = 625 * 4
-_last_numpy_state: tuple[bytes | None, Any] = None, None
+# Python's global generator, and all of its memory but the object's header.
+_python: Any = random.random.__self__  # type: ignore[attr-defined]
+_python_bytes = random.Random.__mro__[1].__basicsize__ - object.__basicsize__
+_python_memory = (ctypes.c_char * _python_bytes).from_address(id(_python) + object.__basicsize__)
+# Asking for a state takes longer than a small batch, so each is kept with the memory that it was made from.
+_latest: dict[str, tuple[object, Any]] = dict.fromkeys(["python", "numpy", "torch"], (None, None))
 
 
 def plain(value: Any) -> Any:
@@ -31,7 +37,12 @@ def state_of(generator: Any) -> Any:
     """The state of a generator of PyTorch's or NumPy's."""
     if hasattr(generator, "bit_generator"):
         return plain(generator.bit_generator.state)
-    return _native.wrap_array(generator.get_state())._to_bytes()[0].hex()
+    return _torch_memory(generator).hex()
+
+
+def _torch_memory(generator: Any) -> bytes:
+    state = generator.get_state()
+    return ctypes.string_at(state.data_ptr(), state.nbytes)
 
 
 def set_state_of(generator: Any, state: Any) -> None:
@@ -41,24 +52,28 @@ def set_state_of(generator: Any, state: Any) -> None:
         generator.set_state(_native.from_bytes(data := bytes.fromhex(state), [len(data)], "uint8").torch())
 
 
-def _numpy_state(numpy: Any) -> Any:
-    """Asking NumPy takes longer than a small batch, so its answer is reused while the generator is unchanged."""
-    global _last_numpy_state
-    generator = numpy.get_bit_generator()
-    memory = ctypes.string_at(generator.ctypes.state_address, _MT_BYTES) if type(generator) is numpy.MT19937 else None
-    last_memory, state = _last_numpy_state
-    # A spare normal deviate is kept elsewhere. Making one changes the memory, but using it up does not.
-    if memory is None or memory != last_memory or state["has_gauss"]:
-        _last_numpy_state = memory, (state := plain(numpy.get_state(legacy=False)))
-    return state
+@functools.lru_cache(maxsize=1)
+def _numpy_memory(generator: Any) -> Any:
+    return (ctypes.c_char * _MT_BYTES).from_address(generator.ctypes.state_address)
 
 
 def capture() -> State:
-    state: State = {"python": random.getstate()}
+    """While a generator is unchanged, its state is the same object."""
+    if (memory := (_python_memory.raw, _python.gauss_next)) != _latest["python"][0]:
+        _latest["python"] = memory, random.getstate()
+    state: State = {"python": _latest["python"][1]}
     if numpy := sys.modules.get("numpy.random"):
-        state["numpy"] = _numpy_state(numpy)
+        generator, (last, saved) = numpy.get_bit_generator(), _latest["numpy"]
+        words = _numpy_memory(generator).raw if type(generator) is numpy.MT19937 else None
+        # A spare normal deviate is kept elsewhere. Making one changes the memory, but using it up does not.
+        if words is None or words != last or saved["has_gauss"]:
+            _latest["numpy"] = words, (saved := plain(numpy.get_state(legacy=False)))
+        state["numpy"] = saved
     if torch := sys.modules.get("torch"):
-        state["torch"] = state_of(torch.default_generator)
+        last, saved = _latest["torch"]
+        if (words := _torch_memory(torch.default_generator)) != last:
+            _latest["torch"] = words, (saved := words.hex())
+        state["torch"] = saved
     return state
 
 
@@ -68,8 +83,7 @@ def restore(state: State) -> None:
     if "numpy" in state:
         import numpy as np
 
-        global _last_numpy_state
-        _last_numpy_state = None, None
+        _latest["numpy"] = None, None
         np.random.set_state(state["numpy"])
     if "torch" in state:
         import torch

@@ -4,6 +4,7 @@
 """
 
 import contextlib
+import functools
 import random
 import threading
 import warnings
@@ -133,7 +134,7 @@ _SMALL_BATCH = 256 << 10
 
 def _natively(original: Callable[..., Any]) -> Callable[..., Any]:
     def stack(batch: list[Any], *, collate_fn_map: Any = None) -> Any:
-        collator, first, is_worker = collating.collator, batch[0], get_worker_info() is not None
+        collator, first, is_worker = collating.collator, batch[0], worker._worker_info is not None
         # PyTorch's entry for NumPy arrays hands them to the one for tensors, which may be a user's.
         if collator is not None and (collate_fn_map or {}).get(torch.Tensor) is _ENTRIES[torch.Tensor]:
             is_small = type(first) is torch.Tensor and len(batch) * first.numel() * first.itemsize <= _SMALL_BATCH
@@ -154,15 +155,37 @@ collate.default_collate_fn_map.update(_ENTRIES)
 _ENTRIES.setdefault(torch.Tensor, _natively(collate.collate_tensor_fn))
 
 
+def collate_with(collate_fn: Callable[[Any], Any], samples: Any) -> Any:
+    """`collate_fn(samples)`, but the default one goes straight through the usual containers."""
+    if collate_fn is not collate.default_collate or type(samples) is not list:
+        return collate_fn(samples)
+    return _walk(samples, collate.default_collate_fn_map, _containers(tuple(collate.default_collate_fn_map)))
+
+
+@functools.lru_cache(maxsize=1)
+def _containers(claimed: tuple[Any, ...]) -> set[type]:
+    """Those that nobody has given a collation of their own."""
+    return {kind for kind in (dict, list, tuple) if not issubclass(kind, claimed)}
+
+
+def _walk(samples: Any, entries: Any, containers: set[type]) -> Any:
+    kind = type(samples[0])
+    if kind in entries:
+        return entries[kind](samples, collate_fn_map=entries)
+    if kind is dict and kind in containers:
+        return {key: _walk([sample[key] for sample in samples], entries, containers) for key in samples[0]}
+    if kind in containers and len(set(map(len, samples))) == 1:
+        return [_walk(column, entries, containers) for column in zip(*samples, strict=True)]
+    return collate.default_collate(samples)
+
+
 def take(collator: _native.Collator, dataset: Any, collate_fn: Any, indices: Any) -> Any:
     """The batch that `default_collate` would make of a `TensorDataset` or a tensor, or None for anything else."""
-    if (
-        collate_fn is not collate.default_collate
-        or collate.default_collate_fn_map.get(torch.Tensor) is not _ENTRIES[torch.Tensor]
-    ):
+    entries = collate.default_collate_fn_map
+    is_table = type(dataset) is TensorDataset and tuple not in entries
+    if not (is_table or type(dataset) is torch.Tensor) or collate_fn is not collate.default_collate:
         return None
-    is_table = type(dataset) is TensorDataset and tuple not in collate.default_collate_fn_map
-    if not (is_table or type(dataset) is torch.Tensor):
+    if entries.get(torch.Tensor) is not _ENTRIES[torch.Tensor]:
         return None
     columns = []
     for column in dataset.tensors if is_table else [dataset]:

@@ -124,6 +124,8 @@ def pack(job: object) -> tuple[Shipment, list[Any]]:
         from .._libraries import torch_memory
 
         tensors = [each for each in pickler.apart["references"] if isinstance(each, torch.Tensor)]
+        # Where a GPU's memory cannot be shared, each worker gets a copy.
+        tensors = [each for each in tensors if not (each.is_cuda and _native.why_staged(each.get_device()))]
         torch_memory.move([each for each in tensors if torch_memory.is_shareable(each)], leave_aliases=True)
     parts, spans, end = [file.getbuffer(), *(buffer.raw() for buffer in buffers)], [], 0
     for part in parts:
