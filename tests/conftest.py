@@ -1,5 +1,6 @@
 import gc
 import multiprocessing
+import os
 import signal
 
 import pytest
@@ -24,6 +25,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if WINDOWS and (mark := item.get_closest_marker("posix")):
             item.add_marker(pytest.mark.skip(reason=f"Windows has no {mark.args[0]}"))
+        if os.environ.get("TENSORFERRY_CUDA_TRANSPORT") == "staged" and item.get_closest_marker("aliasing"):
+            item.add_marker(pytest.mark.skip(reason="it needs shared GPU memory"))
         if not THOROUGH and (item.get_closest_marker("thorough") or item.path.name in WHOLE_PROGRAMS):
             item.add_marker(pytest.mark.skip(reason="runs with TENSORFERRY_TEST_THOROUGH=1"))
     needing = [item for item in items if item.get_closest_marker("gpu")]

@@ -160,3 +160,14 @@ def keeper_address(queue=None):
 
 def keeper_pid(queue=None):
     return system.doorkeeper(keeper_address(queue))
+
+
+ON_LOOPBACK = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+ON_LOOPBACK |= {} if WINDOWS else {"GLOO_SOCKET_IFNAME": "lo"}
+
+
+def torchrun(folder, ranks, machines=1):
+    """A launcher's command. Launchers meet through a file, because PyTorch's TCP store listens on every interface."""
+    sizes = [f"--nnodes={machines}", f"--nproc-per-node={ranks}", "--local-addr=127.0.0.1"]
+    rendezvous = ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={folder}/agents"]
+    return [sys.executable, "-m", "torch.distributed.run", *sizes, *rendezvous, "--rdzv-id=test"]

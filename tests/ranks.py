@@ -12,9 +12,9 @@ import tensorferry as ferry
 from helpers import eventually
 from tensorferry import distributed
 
-backend, device = sys.argv[1:]
-dist.init_process_group(backend)
-rank, size = dist.get_rank(), dist.get_world_size()
+backend, device, meeting = sys.argv[1:]
+rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+dist.init_process_group(backend, store=dist.FileStore(meeting, size), rank=rank, world_size=size)
 distributed._BUCKET_BYTES, received, plain_broadcast = 3 << 20, [], dist.broadcast
 dist.broadcast = lambda bucket, *rest: (received.append(bucket.nbytes), plain_broadcast(bucket, *rest))
 

@@ -262,6 +262,7 @@ def alias_pool_tensor(q, back):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("settings", ["expandable_segments:False", "expandable_segments:True"])
+@pytest.mark.aliasing
 @isolated()
 def test_a_pool_tensor_is_aliased_and_outlives_its_senders_use_of_it(settings):
     import os

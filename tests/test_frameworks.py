@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 import tensorferry as ferry
-from helpers import PATIENCE, WINDOWS
+from helpers import ON_LOOPBACK, PATIENCE, WINDOWS, torchrun
 from loading import seed_everything
 
 pytestmark = [
@@ -220,14 +220,10 @@ def one_rank():
     torch.distributed.destroy_process_group()
 
 
-def test_ddp_under_torchrun(monkeypatch, tmp_path):
-    # The ranks meet through files, because PyTorch's TCP store listens on every interface.
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    monkeypatch.setenv("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
-    rendezvous = ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={tmp_path}/agents"]
-    command = [*torchrun, *rendezvous, Path(__file__), tmp_path / "ranks"]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE * (4 if WINDOWS else 1))
+def test_ddp_under_torchrun(tmp_path):
+    command = [*torchrun(tmp_path, 2), Path(__file__), tmp_path / "ranks"]
+    patience = PATIENCE * (4 if WINDOWS else 1)
+    result = subprocess.run(command, env=os.environ | ON_LOOPBACK, capture_output=True, text=True, timeout=patience)
     assert "rank 0 agrees" in result.stdout and "rank 1 agrees" in result.stdout, result.stderr
 
 

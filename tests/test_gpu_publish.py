@@ -8,7 +8,7 @@ import torch
 
 import tensorferry as ferry
 from helpers import PATIENCE, SPAWN, finish, run, start
-from test_gpu_queue import aliasing, delay
+from test_gpu_queue import delay
 
 pytestmark = pytest.mark.gpu
 
@@ -59,7 +59,7 @@ def scribble(name):
     os._exit(0)
 
 
-@aliasing
+@pytest.mark.aliasing
 def test_a_readers_write_faults_in_that_reader_alone_and_readers_add_no_copy():
     name = str(uuid.uuid4())
     with ferry.publish(name, torch.ones(1 << 24, device="cuda")), ferry.attach(name) as subscriber:

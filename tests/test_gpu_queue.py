@@ -17,10 +17,6 @@ from test_arrays import TORCH_DTYPES, assert_same, torch_tensor
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:.*experimental.*:UserWarning")]
 
-aliasing = pytest.mark.skipif(
-    os.environ.get("TENSORFERRY_CUDA_TRANSPORT") == "staged", reason="it needs shared GPU memory"
-)
-
 
 def delay(seconds=1.0):
     """Keeps the current stream busy."""
@@ -235,7 +231,7 @@ def test_cupy_arrays_go_there_and_back():
     """)
 
 
-@aliasing
+@pytest.mark.aliasing
 def test_a_view_of_a_shared_cupy_array_is_aliased():
     run("""
         import cupy
@@ -266,7 +262,7 @@ def add_one_and_return(argument, q, back):
         back.put(tensor.add_(1), copy=False)
 
 
-@aliasing
+@pytest.mark.aliasing
 def test_shared_tensors_are_aliased_and_a_received_one_goes_back_without_a_copy():
     shared = ferry.share(torch.zeros(100, device="cuda"))
     born = ferry.empty(100, "float32", "cuda").torch().zero_()

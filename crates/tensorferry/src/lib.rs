@@ -1,11 +1,4 @@
-//! Moves tensors between processes and GPUs.
-//!
-//! Processes that share an arena of host and GPU memory form a [`Group`]. A [`Queue`] carries
-//! bytes and [`Tensor`]s between them by sending offsets into that arena. Any of them may be killed
-//! at any moment: the group's [`keeper`] repairs what it was doing and releases what it held.
-//!
-//! The crate builds without a CUDA toolkit, and loads the driver when a GPU is first used.
-
+#![doc = include_str!("../README.md")]
 #![warn(missing_docs)]
 
 mod arena;
