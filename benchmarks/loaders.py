@@ -6,6 +6,7 @@ PyTorch and we use the default collation. The other peers get the fastest one wr
 import contextlib
 import functools
 import itertools
+import logging
 import multiprocessing
 import time
 
@@ -62,6 +63,8 @@ def nodes(dataset, size, workers, method):
 
 def spdl_threads(dataset, size, workers):
     from spdl.pipeline import PipelineBuilder
+
+    logging.getLogger("spdl").setLevel(logging.WARNING)
 
     def batches():
         builder = PipelineBuilder().add_source(index_batches(dataset, size))
@@ -157,9 +160,9 @@ def contenders(make_dataset, size, workers, device):
     time.sleep(0.1)
 
 
-def loader(name, make_dataset, size, workers, device, target, against=()):
+def loader(name, make_dataset, size, workers, device, target, against=(), rewarms=False):
     setup = functools.partial(contenders, make_dataset, size, workers, device)
-    return Workload(name, setup, target, against, item="sample")
+    return Workload(name, setup, target, against, item="sample", rewarms=rewarms)
 
 
 ON_CPU = [
@@ -168,9 +171,17 @@ ON_CPU = [
     loader("Loader, JPEG decode, 2 workers", lambda: Jpegs(40 * 32), 32, 2, "cpu", 0.95, ("decoding alone",)),
 ]
 ON_GPU = [
-    loader("Loader to GPU, uint8 images, 12 workers", lambda: Images(8192, 144 * 256), 256, 12, "cuda", 12),
     loader(
-        "Loader to GPU, float32 images, 12 workers", lambda: Images(2048, 72 * 256, torch.float32), 256, 12, "cuda", 12
+        "Loader to GPU, uint8 images, 12 workers", lambda: Images(8192, 144 * 256), 256, 12, "cuda", 12, rewarms=True
+    ),
+    loader(
+        "Loader to GPU, float32 images, 12 workers",
+        lambda: Images(2048, 72 * 256, torch.float32),
+        256,
+        12,
+        "cuda",
+        12,
+        rewarms=True,
     ),
     loader("Loader to GPU, token dicts, 12 workers", lambda: Tokens(1200 * 32), 32, 12, "cuda", 15),
 ]

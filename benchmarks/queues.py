@@ -46,8 +46,9 @@ def produce(channels, control, clock):
                 send(message)
         elif is_paced:
             for index, message in enumerate(source):
+                # Spinning would keep the GIL from a queue's feeder thread.
                 while clock[1] < index:
-                    pass
+                    time.sleep(0)
                 clock[0] = time.perf_counter()
                 send(message)
         else:

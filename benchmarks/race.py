@@ -4,7 +4,7 @@ import statistics
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import psutil
 
@@ -29,14 +29,18 @@ class Workload:
     against: tuple[str, ...] = ()
     # What an item is. Samples are reported as a rate, and anything else as a time.
     item: str = "message"
-    ignored: tuple[str, ...] = field(default=())
+    ignored: tuple[str, ...] = ()
+    # The others' rounds last so long that caches and idle memory go cold, so each round follows an untimed one.
+    rewarms: bool = False
 
     def race(self, rounds):
         with self.contenders() as contenders:
             results = {name: {"cold": each.latencies and each.latencies(True)[0]} for name, each in contenders.items()}
             times = {name: [] for name in contenders}
-            for _ in range(1 + rounds):
+            for number in range(1 + rounds):
                 for name, contender in contenders.items():
+                    if number and self.rewarms:
+                        contender.run()
                     before = cpu_seconds()
                     seconds, items = contender.run()
                     times[name].append((seconds / items, cpu_seconds() - before, items))

@@ -287,9 +287,10 @@ def idle(begin):
     with begin():
 
         def run():
-            before = cpu_seconds()
+            earlier, before = cpu_seconds(), cpu_seconds()
             time.sleep(1)
-            return cpu_seconds() - before, 1
+            cost_of_asking = before - earlier
+            return max(cpu_seconds() - before - cost_of_asking, 1e-6), 1
 
         yield {OURS: Contender(run), "1% of a core": Contender(lambda: (0.01, 1))}
 
