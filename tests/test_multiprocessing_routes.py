@@ -88,10 +88,11 @@ def send_on_all(tensor, q, simple, end):
 
 def test_messages_outlive_a_sender_that_founded_its_own_group():
     q, simple, (reader, writer) = SPAWN.Queue(), SPAWN.SimpleQueue(), SPAWN.Pipe(False)
+    members = ferry.stats()["members"]
     # The standard library's process unpickles its arguments in order, so the tensor comes before any queue.
     finish(start(send_on_all, FoundsAGroup(), q, simple, writer, context=multiprocessing.get_context("spawn")))
     tensors = [q.get_nowait(), simple.get()[0], reader.recv()]
-    assert [value_of(tensor) for tensor in tensors] == [3, 3, 3] and ferry.stats()["members"] == 2
+    assert [value_of(tensor) for tensor in tensors] == [3, 3, 3] and ferry.stats()["members"] == members + 1
 
 
 def test_unread_messages_go_with_their_pipe_or_queue():

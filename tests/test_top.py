@@ -69,7 +69,7 @@ def test_it_shows_members_queues_and_memory_by_holder_even_while_the_lock_is_hel
     eventually(lambda: len(group_at(address)["members"]) == 1)
 
 
-@pytest.mark.posix("a pseudo-terminal")
+@pytest.mark.posix("pseudo-terminals")
 def test_a_terminal_is_redrawn_until_ctrl_c():
     q, (screen, terminal), text = ferry.Queue(7), os.openpty(), b""
     environment = os.environ | {"LINES": "100000"}
