@@ -2,6 +2,7 @@ import gc
 import multiprocessing
 import os
 import signal
+import sys
 
 import pytest
 
@@ -37,6 +38,13 @@ def pytest_collection_modifyitems(items):
         if torch.cuda.device_count() == 0:
             for item in needing:
                 item.add_marker(pytest.mark.skip(reason="this machine has no CUDA GPU"))
+
+
+@pytest.fixture(autouse=True)
+def a_whole_ration_of_searches():
+    """What earlier tests spent on finding views must not decide whether this one's tensors fall back."""
+    if torch_views := sys.modules.get("tensorferry._libraries.torch_views"):
+        torch_views._paid_at = 0.0
 
 
 @pytest.fixture(params=multiprocessing.get_all_start_methods())
