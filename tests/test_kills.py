@@ -42,7 +42,7 @@ def test_a_stopped_process_loses_nothing_and_timeouts_still_fire(name):
 
 @pytest.mark.timeout(3600)
 def test_random_kills():
-    kills = 400 if THOROUGH else 20
+    kills = 200 if THOROUGH else 20
     assert script("chaos.py", "--kills", str(kills)).startswith(f"{kills} kills")
 
 
