@@ -248,7 +248,7 @@ def test_a_consumer_that_cannot_use_the_gpu_leaves_the_message_or_discards_it(en
     assert values(q.get_nowait()) == [2]
 
 
-def send_late(q, ending):
+def send_late(q, ending, seconds_after_a_fault=3):
     with driver.context(0):
         source = ferry.asarray(Exporter(driver.allocate([7]), (1,)))
         driver.delay(seconds=PATIENCE if ending == "kill" else 0.3)
@@ -258,7 +258,7 @@ def send_late(q, ending):
     q.put("after")
     if ending == "kill":
         kill(os.getpid())
-    threading.Event().wait(3 if ending == "fault" else 0)
+    threading.Event().wait(seconds_after_a_fault if ending == "fault" else 0)
 
 
 @pytest.mark.parametrize("ending", ["exit", "kill", "fault"])

@@ -3,7 +3,6 @@
 import multiprocessing
 import os
 import queue
-import threading
 from pathlib import Path
 
 import numpy as np
@@ -23,12 +22,12 @@ from helpers import (
     in_child,
     isolated,
     keeper_pid,
-    kill,
     run,
     start,
     system,
     through_queue,
 )
+from test_devices import send_late
 
 # The second makes Linux count as WSL2.
 AS_USERS_HAVE_IT = {
@@ -196,24 +195,11 @@ def test_a_dropped_tensor_waits_for_work_on_every_stream(without):
         assert driver.read(result, 1, side) == ([9] if without else [5]) and len(later) == 5
 
 
-def send_late(q, ending):
-    with driver.context(0):
-        source = ferry.asarray(Exporter(driver.allocate([7]), (1,)))
-        driver.delay(seconds=PATIENCE if ending == "kill" else 0.3)
-        if ending == "fault":
-            driver.call("cuMemcpyAsync", source.data_ptr, source.data_ptr, 1 << 20, 0)
-    q.put(source)
-    q.put("after")
-    if ending == "kill":
-        kill(os.getpid())
-    threading.Event().wait(PATIENCE if ending == "fault" else 0)
-
-
 @on_wddm
 def test_a_copy_that_is_still_queued_when_its_sender_ends():
     for ending in ["exit", "kill", "fault"]:
         q = ferry.Queue()
-        sender = start(send_late, q, ending, context=SPAWN)
+        sender = start(send_late, q, ending, PATIENCE, context=SPAWN)
         if ending == "exit":
             assert values(q.get(timeout=PATIENCE)) == [7]
         else:
