@@ -8,11 +8,9 @@ import pytest
 
 import reuse
 import tensorferry as ferry
-from helpers import THOROUGH, WINDOWS, eventually, system
+from helpers import WINDOWS, eventually, system
 
-# Each of their tests starts several interpreters that import PyTorch.
-WHOLE_PROGRAMS = {"test_distributed.py", "test_examples.py", "test_frameworks.py"}
-collect_ignore = [] if WINDOWS else ["test_windows.py"]
+collect_ignore = ["test_cuda_header.py"] if WINDOWS else ["test_windows.py"]
 
 
 def pytest_configure():
@@ -28,8 +26,6 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason=f"Windows has no {mark.args[0]}"))
         if os.environ.get("TENSORFERRY_CUDA_TRANSPORT") == "staged" and item.get_closest_marker("aliasing"):
             item.add_marker(pytest.mark.skip(reason="it needs shared GPU memory"))
-        if not THOROUGH and (item.get_closest_marker("thorough") or item.path.name in WHOLE_PROGRAMS):
-            item.add_marker(pytest.mark.skip(reason="runs with TENSORFERRY_TEST_THOROUGH=1"))
     needing = [item for item in items if item.get_closest_marker("gpu")]
     if needing:
         import torch

@@ -99,13 +99,6 @@ def simulated(**environment):
     return isolated(TENSORFERRY_CUDA_DRIVER=SIMULATOR, **environment)
 
 
-def thorough(*values):
-    """Parameters with which a test runs only if `THOROUGH`."""
-    import pytest
-
-    return pytest.param(*values, marks=pytest.mark.thorough)
-
-
 def small_container():
     """A wrapper for `run` that gives it a /dev/shm of 1 MiB and 256 descriptors. Windows has neither limit."""
     if WINDOWS:

@@ -1,5 +1,9 @@
-"""Our table of the driver agrees with NVIDIA's `cuda.h`, as a C++ compiler reads it."""
+"""Our table of the driver agrees with NVIDIA's `cuda.h`, as a C++ compiler reads it.
 
+`scripts/wine header` runs it with a cross-compiler as `CXX`, for Windows's sizes and handles.
+"""
+
+import os
 import re
 import subprocess
 from importlib.metadata import distribution
@@ -7,7 +11,8 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = pytest.mark.posix("g++; the table is the same on both systems")
+COMPILER = os.environ.get("CXX", "g++")
+SYSTEM, HANDLE_TYPE = ("windows", "WIN32") if "mingw" in COMPILER else ("linux", "POSIX_FILE_DESCRIPTOR")
 SOURCE = Path(__file__).parent.parent / "crates/tensorferry/src"
 TABLE = (SOURCE / "cuda/table.rs").read_text()
 PRELUDE = """
@@ -45,8 +50,8 @@ def in_cpp(rust):
 def assertions(table):
     for name, value in re.findall(r"const (\w+): \w+ = (\d+);", table):
         yield f"static_assert({'CUDA' if name.startswith(('ERROR', 'SUCCESS')) else 'CU'}_{name} == {value});"
-    handle_type = re.search(r"CUDA_HANDLE_TYPE: u32 = (\d+)", (SOURCE / "os/linux/mod.rs").read_text())[1]
-    yield f"static_assert(CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR == {handle_type});"
+    handle_type = re.search(r"CUDA_HANDLE_TYPE: u32 = (\d+)", (SOURCE / f"os/{SYSTEM}/mod.rs").read_text())[1]
+    yield f"static_assert(CU_MEM_HANDLE_TYPE_{HANDLE_TYPE} == {handle_type});"
     for name, body in re.findall(r"#\[repr\(C\)\]\npub\(super\) struct (\w+) \{(.*?)\}", table, re.DOTALL):
         fields, theirs = re.findall(r"pub (\w+): (.+),", body), f"CUm{name[1:]}"
         yield f"struct {name} {{ {''.join(f'{in_cpp(kind)} {field}; ' for field, kind in fields)}}};"
@@ -65,7 +70,7 @@ def assertions(table):
 def compile_against_header(table):
     header = next(file for file in distribution("nvidia-cuda-runtime").files if file.name == "cuda.h").locate()
     program = "\n".join([PRELUDE, "#define QUOTE(x) #x", "#define TEXT(x) QUOTE(x)", *assertions(table)])
-    command = ["g++", "-std=c++20", "-fsyntax-only", f"-I{header.parent}", "-xc++", "-"]
+    command = [COMPILER, "-std=c++20", "-fsyntax-only", f"-I{header.parent}", "-xc++", "-"]
     return subprocess.run(command, input=program, capture_output=True, text=True)
 
 

@@ -17,8 +17,7 @@ OUTPUTS = {"README": ["tensor(1000000.)", *["torch.Size([250, 3, 32, 32])"] * 4]
 
 
 def marks(page):
-    needs_gpu = any(note == " gpu" for note, _ in BLOCKS[page])
-    return [pytest.mark.gpu] * needs_gpu + [pytest.mark.thorough] * (page.stem != "README")
+    return [pytest.mark.gpu] * any(note == " gpu" for note, _ in BLOCKS[page])
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Real training runs give the same losses on our engine as on PyTorch's, and prove that ours ran."""
 
 import itertools
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -11,6 +12,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+import reuse
 import tensorferry as ferry
 from helpers import ON_LOOPBACK, PATIENCE, WINDOWS, torchrun
 from loading import seed_everything
@@ -205,6 +207,8 @@ def test_image_folder_on_jpeg_files(tmp_path):
 
 
 def one_rank():
+    if WINDOWS:
+        multiprocessing.context._default_context._actual_context = reuse.Reusing()
     torch.distributed.init_process_group("gloo", f"file://{sys.argv[1]}", world_size=2, rank=int(os.environ["RANK"]))
 
     def fit(cls, log):
@@ -218,6 +222,7 @@ def one_rank():
     assert_same_losses(fit)
     print(f"rank {torch.distributed.get_rank()} agrees", flush=True)
     torch.distributed.destroy_process_group()
+    reuse.end_interpreters()
 
 
 def test_ddp_under_torchrun(tmp_path):

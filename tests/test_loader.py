@@ -164,7 +164,6 @@ def test_a_batch_is_collated_in_the_arena_and_is_not_copied_again(make, workers)
     assert bytes_when_made // batch.nbytes == 1 and in_use() == batch.nbytes and not in_dev_shm
 
 
-@pytest.mark.thorough
 def test_kept_batches_stay_intact_and_kept_labels_cost_nothing_in_a_small_container():
     run("""
         import torch

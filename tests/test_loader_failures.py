@@ -16,7 +16,7 @@ import torch
 from torch.utils.data import IterableDataset
 
 import tensorferry as ferry
-from helpers import METHODS, PATIENCE, THOROUGH, WINDOWS, eventually, has_ended, program, system, thorough
+from helpers import METHODS, PATIENCE, THOROUGH, WINDOWS, eventually, has_ended, program, system
 from loading import Batched, Samples, Stream, die, noisy, plain, seed_everything
 from test_loader_state import Counting
 from test_queue import Unbuildable
@@ -97,9 +97,9 @@ def test_a_generator_that_fails_is_not_silently_cut_short():
 
 
 @pytest.mark.parametrize(
-    ("end", "cause"), [(die, "exit code 9" if WINDOWS else "SIGKILL"), thorough(lambda: os._exit(3), "exit code 3")]
+    ("end", "cause"), [(die, "exit code 9" if WINDOWS else "SIGKILL"), (lambda: os._exit(3), "exit code 3")]
 )
-@pytest.mark.parametrize("seeded", [False, thorough(True)])
+@pytest.mark.parametrize("seeded", [False, True])
 def test_a_dead_worker_raises_naming_the_cause_and_the_indices(end, cause, seeded):
     # The other worker never answers, so nothing but the death can end the wait.
     dataset = Samples(lambda i: end() if i == 3 else time.sleep(PATIENCE * (i == 0)))
@@ -133,13 +133,13 @@ def killed_at_random(dataset, seed, **options):
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("persistent", [thorough(False), True])
+@pytest.mark.parametrize("persistent", [False, True])
 @pytest.mark.parametrize(
     ("dataset", "options"),
     [
-        thorough(Samples(noisy, 60), {"shuffle": True, "seed_per_sample": True}),
+        (Samples(noisy, 60), {"shuffle": True, "seed_per_sample": True}),
         (Samples(noisy, 60), {"shuffle": True}),
-        thorough(Counting(20), {}),
+        (Counting(20), {}),
     ],
     ids=["seeded", "restored", "iterable"],
 )
@@ -150,7 +150,6 @@ def test_workers_killed_at_random_change_nothing(dataset, options, persistent):
     )
 
 
-@pytest.mark.thorough
 def test_restarts_are_limited_and_refused_where_they_would_change_the_data():
     with pytest.raises(RuntimeError, match="after 2 restart"):
         list(ferry.DataLoader(Samples(lambda i: die()), num_workers=1, max_restarts=2))
@@ -186,7 +185,7 @@ except KeyboardInterrupt:
 
 
 @pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize("ending", [thorough("kill"), "ctrl-c"])
+@pytest.mark.parametrize("ending", ["kill", "ctrl-c"])
 def test_blocked_workers_end_with_their_parent_and_say_nothing(method, ending):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen([*program(BLOCKED), method], **system.OWN_CONSOLE, **pipes) as parent:
@@ -210,7 +209,6 @@ def test_persistent_workers_come_back_after_ctrl_c():
     assert torch.cat(list(loader)).tolist() == [0, 1, 2]
 
 
-@pytest.mark.thorough
 def test_an_exit_with_live_workers_is_quiet():
     source = """
         loaders = [ferry.DataLoader(range(99), num_workers=2, persistent_workers=persistent) for persistent in (True, False)]

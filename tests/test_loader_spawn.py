@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import tensorferry as ferry
-from helpers import PATIENCE, echo_process, run, thorough
+from helpers import PATIENCE, echo_process, run
 
 SCRIPT = """
 import collections, dataclasses, enum, multiprocessing, os, threading
@@ -74,7 +74,7 @@ if __name__ == "__main__":
 """
 
 
-@pytest.mark.parametrize("kind", ["script", thorough("notebook")])
+@pytest.mark.parametrize("kind", ["script", "notebook"])
 def test_a_spawned_dataset_is_pickled_once_and_writes_behave_as_with_pytorch(kind, tmp_path):
     # A script's own classes go by name, so they may refer to what cannot be pickled.
     source = SCRIPT.replace("    pass\n", "    lock = threading.Lock()\n", kind == "script")

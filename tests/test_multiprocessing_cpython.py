@@ -9,7 +9,7 @@ import unittest
 import pytest
 
 import tensorferry.multiprocessing as mp
-from helpers import THOROUGH, WINDOWS
+from helpers import WINDOWS
 
 cpython = pytest.importorskip("test._test_multiprocessing", reason="this Python was installed without its tests")
 
@@ -83,7 +83,7 @@ def names_in(suite):
 def methods(suite):
     """The pools' tests start dozens of workers, which is slow where each is a new interpreter."""
     if WINDOWS:
-        return ["spawn"] if THOROUGH or "Pool" not in suite else []
+        return ["spawn"]
     return ["fork", "spawn"] if suite in ("_TestQueue", "TestSimpleQueue", "_TestConnection") else ["fork"]
 
 

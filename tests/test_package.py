@@ -1,8 +1,6 @@
 import subprocess
 import sys
 
-import pytest
-
 from helpers import run
 
 
@@ -32,7 +30,6 @@ def test_a_receiver_imports_only_the_library_that_was_sent():
     """)
 
 
-@pytest.mark.thorough
 def test_the_demo_reaches_the_same_accuracy_with_both_loaders():
     command = [sys.executable, "-m", "tensorferry", "demo", "--epochs", "6"]
     output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
