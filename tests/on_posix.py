@@ -6,9 +6,10 @@ import os
 import signal
 import socket
 import struct
-import traceback
 from contextlib import suppress
 from pathlib import Path
+
+from on_any import work_and_leave
 
 SIMULATOR = "target/checked/libsimulated_cuda.so"
 DRIVER = "libcuda.so.1"
@@ -22,12 +23,7 @@ def fork(work):
     """Runs `work` in a bare forked child, and returns its pid."""
     if pid := os.fork():
         return pid
-    try:
-        work()
-    except BaseException:
-        traceback.print_exc()
-        os._exit(1)
-    os._exit(0)
+    work_and_leave(work)
 
 
 # Runs a closure in a child, and returns its pid. It may count on no state but what it refers to.

@@ -11,10 +11,11 @@ import struct
 import subprocess
 import sys
 import time
-import traceback
 from contextlib import contextmanager, suppress
 from ctypes import byref, c_size_t, c_ulong, c_void_p
 from multiprocessing.connection import PipeConnection
+
+from on_any import work_and_leave
 
 SIMULATOR = "target/x86_64-pc-windows-gnu/checked/simulated_cuda.dll"
 DRIVER = "nvcuda.dll"
@@ -50,17 +51,8 @@ class ByValue:
         return pickle.loads, (cloudpickle.dumps(self.work),)
 
 
-def _work_and_leave(work):
-    try:
-        work()
-    except BaseException:
-        traceback.print_exc()
-        os._exit(1)
-    os._exit(0)
-
-
 def in_child(work):
-    process = multiprocessing.get_context("spawn").Process(target=_work_and_leave, args=(ByValue(work),))
+    process = multiprocessing.get_context("spawn").Process(target=work_and_leave, args=(ByValue(work),))
     process.start()
     _children[process.pid] = process
     return process.pid
