@@ -306,9 +306,8 @@ def test_a_kill_at_every_step_of_a_cuda_put():
     assert code == 0 and step > 50
 
 
-@pytest.mark.parametrize("without", ["", "release-fence"])
-@simulated()
-def test_a_dropped_block_waits_for_work_on_every_stream(without):
+def drop_under_a_late_read(without):
+    """The read sees the dropped tensor's value or, without the release fence, that of a later one."""
     os.environ["TENSORFERRY_TEST_WITHOUT"] = without
     with driver.context(0):
         tensor, result, side = on_gpu([5], 0), driver.allocate([0]), driver.new_stream()
@@ -317,6 +316,12 @@ def test_a_dropped_block_waits_for_work_on_every_stream(without):
         del tensor
         later = [on_gpu([9], 0) for _ in range(5)]
         assert driver.read(result, 1, side) == ([9] if without else [5]) and len(later) == 5
+
+
+@pytest.mark.parametrize("without", ["", "release-fence"])
+@simulated()
+def test_a_dropped_block_waits_for_work_on_every_stream(without):
+    drop_under_a_late_read(without)
 
 
 @pytest.mark.parametrize("protocol", ["interface", "dlpack"])

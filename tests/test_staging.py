@@ -27,7 +27,7 @@ from helpers import (
     system,
     through_queue,
 )
-from test_devices import send_late
+from test_devices import drop_under_a_late_read, send_late
 
 # The second makes Linux count as WSL2.
 AS_USERS_HAVE_IT = {
@@ -185,14 +185,7 @@ def test_put_does_not_wait_and_its_snapshot_is_in_stream_order(without):
 @pytest.mark.parametrize("without", ["", "release-fence"])
 @on_wddm
 def test_a_dropped_tensor_waits_for_work_on_every_stream(without):
-    os.environ["TENSORFERRY_TEST_WITHOUT"] = without
-    with driver.context(0):
-        tensor, result, side = on_gpu([5], 0), driver.allocate([0]), driver.new_stream()
-        driver.delay(side, 1)
-        driver.call("cuMemcpyAsync", result, tensor.data_ptr, 4, side)
-        del tensor
-        later = [on_gpu([9], 0) for _ in range(5)]
-        assert driver.read(result, 1, side) == ([9] if without else [5]) and len(later) == 5
+    drop_under_a_late_read(without)
 
 
 @on_wddm
