@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 from tqdm import tqdm
 
-from ._loader import DataLoader
+from .._loader import DataLoader
 
 _SIDE = 64
 _BATCH = 64

@@ -1,8 +1,10 @@
-"""The `tensorferry` command."""
+"""The `tensorferry` command. It sits above the rest of the package, which imports nothing from here."""
 
 import argparse
 import json
 import sys
+
+from .. import _native
 
 
 def _positive(text: str) -> int:
@@ -19,27 +21,27 @@ def _index(text: str) -> int:
 
 def _demo(arguments: argparse.Namespace) -> None:
     try:
-        from . import _demo
+        from . import demo
     except ModuleNotFoundError as error:
         sys.exit(f"The demo needs {error.name}. Install it with: pip install 'tensorferry[demo]'")
-    _demo.run(arguments.epochs, arguments.workers)
+    demo.run(arguments.epochs, arguments.workers)
 
 
 def _doctor(arguments: argparse.Namespace) -> None:
-    from . import _doctor
+    from . import doctor
 
-    report = _doctor.examine(arguments.gpu)
-    print(json.dumps(report, indent=2) if arguments.json else _doctor.as_text(report))
+    report = doctor.examine(arguments.gpu)
+    print(json.dumps(report, indent=2) if arguments.json else doctor.as_text(report))
     sys.exit(not report["healthy"])
 
 
 def _top(arguments: argparse.Namespace) -> None:
-    from . import _native, _top
+    from . import top
 
     if arguments.json:
         print(json.dumps({"groups": _native.survey()}, indent=2))
     else:
-        _top.watch(arguments.seconds)
+        top.watch(arguments.seconds)
 
 
 def main() -> None:

@@ -9,8 +9,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from ._asarray import asarray
-from ._native import Queue, Tensor
+from .._asarray import asarray
+from .._native import Queue, Tensor
 
 _LIMIT_SECONDS = 60
 _LARGE_BYTES = 24 << 20

@@ -7,8 +7,8 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from . import _native
-from ._report import size
+from .. import _native
+from .report import size
 
 _HOME_AND_CLEAR = "\x1b[H\x1b[J"
 

@@ -6,9 +6,10 @@ import platform
 import sys
 from typing import Any
 
-from . import _native, _selftest
-from ._errors import CudaError
-from ._report import size
+from .. import _native
+from .._errors import CudaError
+from . import selftest
+from .report import size
 
 _PACKAGES = ("tensorferry", "torch", "numpy", "jax")
 _VARIABLES = ("TENSORFERRY_", "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "PYTORCH_CUDA_ALLOC", "PYTORCH_ALLOC")
@@ -21,7 +22,7 @@ def _versions() -> dict[str, str]:
 
 def _self_test(device: str) -> str:
     try:
-        fault = _selftest.run(device)
+        fault = selftest.run(device)
     except (OSError, MemoryError, RuntimeError, ValueError) as error:
         fault = str(error)
     return "passed" if fault is None else f"failed: {fault}"
