@@ -3,11 +3,9 @@
 import sys
 from typing import Any
 
-from . import _gpu, _interface, _libraries, _native
+from . import _dlpack, _gpu, _interface, _libraries, _native
 from ._native import Tensor
 
-_DLPACK_VERSION = (1, 3)
-_DLPACK_GPUS = (2, 13)  # CUDA, and CUDA's managed memory
 # The kinds of the struct module's format characters.
 _FORMATS = {"?": "b", "Zf": "c", "Zd": "c"} | {
     char: kind for chars, kind in [("bhilqn", "i"), ("BHILQNc", "u"), ("efd", "f")] for char in chars
@@ -37,9 +35,9 @@ def _wrap(obj: Any, gpu: int | None, copy: bool | None) -> Tensor:
     if adapter is not None and isinstance(obj, adapter.ARRAY):
         return adapter.wrap(obj, copy)
     if type(obj).__name__ == "PyCapsule":
-        return _checked(_native.wrap_capsule(obj))
+        return _dlpack.wrap_capsule(obj)
     if hasattr(obj, "__dlpack__"):
-        return from_dlpack(obj)
+        return _dlpack.wrap(obj)
     if (interface := getattr(obj, "__cuda_array_interface__", None)) is not None:
         return _interface.wrap(obj, interface, gpu)
     try:
@@ -48,22 +46,6 @@ def _wrap(obj: Any, gpu: int | None, copy: bool | None) -> Tensor:
         protocols = "DLPack, __cuda_array_interface__ or the buffer protocol"
         raise TypeError(f"cannot wrap an object of type {type(obj).__name__}: it has none of {protocols}") from None
     return _from_buffer(view)
-
-
-def from_dlpack(obj: Any) -> Tensor:
-    """The memory of `obj`, which its library makes ready on the caller's current stream."""
-    kind, index = obj.__dlpack_device__()
-    # DLPack's name for the legacy default stream is 1.
-    options = {"stream": _gpu.current_stream(index) or 1} if kind in _DLPACK_GPUS else {}
-    try:
-        capsule = obj.__dlpack__(**options, max_version=_DLPACK_VERSION)
-    except TypeError:
-        capsule = obj.__dlpack__(**options)
-    return _checked(_native.wrap_capsule(capsule))
-
-
-def _checked(tensor: Tensor) -> Tensor:
-    return tensor if tensor.device == "cpu" else tensor._located(False)
 
 
 def _from_buffer(view: memoryview) -> Tensor:

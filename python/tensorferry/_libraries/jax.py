@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from .. import _asarray, _native
+from .. import _dlpack, _native
 from .._native import Tensor
 from . import numpy
 
@@ -26,7 +26,7 @@ def wrap(array: Any, copy: bool | None = None) -> Tensor:
     if device is None:
         raise TypeError("can only wrap a JAX array of plain values on one CPU or CUDA GPU")
     with jax.enable_x64(True):
-        return _asarray.from_dlpack(array)
+        return _dlpack.wrap(array)
 
 
 def _parts(array: Any, device: Any) -> tuple[Any, ...]:
