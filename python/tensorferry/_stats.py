@@ -1,8 +1,7 @@
 """The core's report on memory, and what only the Python package can count."""
 
-import os
-
 from . import _native
+from ._os import system
 
 # One for each send of this process that left a storage to PyTorch's own export.
 _fallback_sends = 0
@@ -26,5 +25,4 @@ def stats() -> dict[str, int]:
     return _native.stats() | {"fallback_sends": _fallback_sends}
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_reset)
+system.in_forked_children(_reset)

@@ -9,7 +9,6 @@ A tensor travels as its storage's memory and its place there. That memory is the
 
 import contextlib
 import functools
-import os
 import pickle
 import sys
 import threading
@@ -25,6 +24,7 @@ from torch.utils.hooks import warn_if_has_hooks
 from .. import _captures, _native, _stats
 from .._errors import CudaError
 from .._native import Tensor
+from .._os import system
 from . import torch as snapshots
 from . import torch_memory, torch_seams
 
@@ -248,5 +248,4 @@ def _unlock() -> None:
     _moving = threading.RLock()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_unlock)
+system.in_forked_children(_unlock)

@@ -1,4 +1,4 @@
-"""Everything that differs between operating systems. `posix.py` and `windows.py` have the same names."""
+"""What the package asks of the operating system. `posix.py` and `windows.py` have the same names."""
 
 import sys
 

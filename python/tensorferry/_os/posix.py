@@ -6,7 +6,7 @@ import os
 import select
 import signal
 import sys
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Callable, Iterator, MutableMapping
 from multiprocessing import reduction
 from typing import Any
 
@@ -25,6 +25,11 @@ def interpreter() -> str:
 
 def cores() -> int:
     return len(os.sched_getaffinity(0))
+
+
+def in_forked_children(handler: Callable[[], None]) -> None:
+    """Has every child that is forked from now on call `handler` first."""
+    os.register_at_fork(after_in_child=handler)
 
 
 def describe_exit(code: int) -> str:

@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Callable, Iterator, MutableMapping
 from multiprocessing import context
 from typing import Any
 
@@ -48,6 +48,10 @@ def interpreter() -> str:
 
 def cores() -> int:
     return os.cpu_count() or 1
+
+
+def in_forked_children(handler: Callable[[], None]) -> None:
+    """Windows has no fork."""
 
 
 def describe_exit(code: int) -> str:
