@@ -46,7 +46,7 @@ __all__ = [
 
 _native.set_keeper_command(_helpers.command("native.run_keeper()"))
 _captures.track()
-_tickets.alias_through_multiprocessing()
+_tickets.register_reducers()
 
 
 def __getattr__(name: str) -> Any:

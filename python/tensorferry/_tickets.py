@@ -44,6 +44,6 @@ def _reduce_tensor(tensor: _native.Tensor) -> tuple[Any, ...]:
     return reduce(tensor) if tensor._numpy_dtype is None else _tensor.reduce_dtype(tensor)
 
 
-def alias_through_multiprocessing() -> None:
+def register_reducers() -> None:
     """Keeps a shared `Tensor` shared when it is a `Process` argument, or goes through a pipe or a pool."""
     reduction.register(_native.Tensor, _reduce_tensor)
