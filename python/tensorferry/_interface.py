@@ -1,4 +1,4 @@
-"""`__cuda_array_interface__`, versions 2 and 3, in both directions."""
+"""`__cuda_array_interface__`: writing version 3, and reading any up to that."""
 
 import operator
 import re

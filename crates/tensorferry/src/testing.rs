@@ -1,4 +1,4 @@
-//! Faults on demand. Without the `testing` feature, everything here compiles to nothing.
+//! Faults on demand. Without the `testing` feature, nothing here has any effect.
 
 /// A safety mechanism that `TENSORFERRY_TEST_WITHOUT` removes, to show that a test depends on it.
 #[derive(Clone, Copy)]

@@ -1,6 +1,7 @@
 """The backend with PyTorch, and every private name of its DataLoader that we rely on.
 
-`plain.py` has the same names. `tests/test_torch_seams.py` checks the private ones.
+`plain.py` has the same names, but for `pin` and `prepare_pipe`, which nothing calls without PyTorch.
+`tests/test_torch_seams.py` and the loader's tests check the private ones.
 """
 
 import contextlib

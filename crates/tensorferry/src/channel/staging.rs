@@ -77,6 +77,7 @@ impl Landing {
         };
         let mut manifest = Reader(manifest);
         let uuid = manifest.value()?;
+        // The sender's GPU must be visible even if another is wanted, as it must for shared memory.
         let gpu = wanted.unwrap_or(wait.detached(|| Gpu::by_uuid(uuid))?);
         wait.detached(|| gpu.bind()?.own_stream())?;
         let rooms = (0..manifest.value::<usize>()?).map(|_| {

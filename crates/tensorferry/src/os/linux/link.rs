@@ -1,4 +1,4 @@
-//! Connections to a keeper: packets, each with at most one handle, between processes of one user.
+//! Connections to a keeper or a publisher: packets, each with at most one handle, between processes of one user.
 //!
 //! A closed connection is how a death is noticed, so no other process may keep one open by
 //! accident. Sockets close on exec, and a forked child closes those that it does not adopt.
@@ -88,7 +88,7 @@ pub(crate) fn doors() -> io::Result<Vec<String>> {
     Ok(String::from_utf8_lossy(&sockets).lines().filter_map(|line| Some(line.split_once(" @")?.1.into())).collect())
 }
 
-/// The keeper's door. Its name is abstract, so it leaves no file behind.
+/// A keeper's or a publisher's door. Its name is abstract, so it leaves no file behind.
 pub(crate) struct Listener(Socket);
 
 impl Listener {

@@ -1,4 +1,4 @@
-//! Connections to a keeper: packets, each with at most one handle, between processes of one user.
+//! Connections to a keeper or a publisher: packets, each with at most one handle, between processes of one user.
 //!
 //! A packet ends with the sender's process id and the handle's value there, and the receiver
 //! duplicates it from that process. The sender keeps it open for as long as the link, so a packet

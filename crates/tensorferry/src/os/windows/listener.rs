@@ -1,4 +1,4 @@
-//! The keeper's door: a named pipe that only this user can open, and only from this machine.
+//! A keeper's or a publisher's door: a named pipe that only this user can open, and only from this machine.
 
 use std::cell::RefCell;
 use std::io;
