@@ -33,12 +33,20 @@ impl Queue {
     }
 
     #[inline]
-    fn receive(&self, py: Python<'_>, timeout: Option<Duration>, device: Option<Device>) -> PyResult<Message> {
+    fn receive(
+        &self,
+        py: Python<'_>,
+        timeout: Option<Duration>,
+        device: Option<Device>,
+        message: &mut Message,
+    ) -> PyResult<()> {
         let queue = self.open()?;
-        within(py, timeout, |wait| queue.get_on(device.unwrap_or(Device::Cpu), wait)).map_err(|error| match error {
-            Error::Timeout => raise(hook!(py, "queue", "Empty").and_then(|class| class.call0())),
-            Error::Undeliverable { receipt, .. } => raise(undeliverable(py, error.to_string(), queue, receipt)),
-            error => to_python(py, error),
+        within(py, timeout, |wait| queue.get_into(message, device.unwrap_or(Device::Cpu), wait)).map_err(|error| {
+            match error {
+                Error::Timeout => raise(hook!(py, "queue", "Empty").and_then(|class| class.call0())),
+                Error::Undeliverable { receipt, .. } => raise(undeliverable(py, error.to_string(), queue, receipt)),
+                error => to_python(py, error),
+            }
         })
     }
 }
@@ -102,17 +110,21 @@ impl Queue {
         device: Option<&Bound<'py, PyAny>>,
     ) -> PyResult<Bound<'py, PyAny>> {
         let device = device.map(parse_device).transpose()?;
-        let Message { body, items } = self.receive(py, limit(block.0, timeout)?, device)?;
-        let Some(device) = device else { return codec::decode(py, &body, items.into_iter(), None) };
+        let mut message = Message::default();
+        self.receive(py, limit(block.0, timeout)?, device, &mut message)?;
+        let Message { body, items } = &mut message;
+        let Some(device) = device else { return codec::decode(py, body, items.drain(..), None) };
         let deliver = |tensor: tensorferry::Tensor| {
             blocking(py, |wait| tensor.deliver(device, &Group::home(&wait.unlimited())?, &wait.unlimited()))
         };
-        codec::decode(py, &body, items.into_iter(), Some(&deliver))
+        codec::decode(py, body, items.drain(..), Some(&deliver))
     }
 
     /// As `get`, and pins the message's host memory where the driver allows it.
     fn _get_pinned<'py>(&self, py: Python<'py>, gpu: u32) -> PyResult<Bound<'py, PyAny>> {
-        let Message { body, items } = self.receive(py, None, None)?;
+        let mut message = Message::default();
+        self.receive(py, None, None, &mut message)?;
+        let Message { body, items } = message;
         for item in &items {
             if let Item::Tensor(tensor) = item {
                 let _ = within(py, None, |wait| tensor.pin(gpu, &wait.unlimited()));

@@ -7,7 +7,7 @@ use pyo3::{IntoPyObjectExt, intern};
 use smallvec::SmallVec;
 use tensorferry::Item;
 
-use super::{MAX_DEPTH, tag};
+use super::{MAX_DEPTH, keys, tag};
 use crate::libraries::numpy;
 use crate::libraries::torch::Torch;
 use crate::queue::Queue;
@@ -24,7 +24,7 @@ struct Decoder<'a, 'py, I> {
     items: I,
     deliver: Option<Deliver<'a>>,
     /// An entry is empty while its value is being built.
-    memo: SmallVec<[Option<Bound<'py, PyAny>>; 4]>,
+    memo: SmallVec<[Option<Bound<'py, PyAny>>; 16]>,
 }
 
 fn malformed() -> PyErr {
@@ -71,6 +71,7 @@ impl<'a, 'py, I: Iterator<Item = Item>> Decoder<'a, 'py, I> {
         Ok(u32::from_ne_bytes(self.array()?) as usize)
     }
 
+    #[inline(always)]
     fn bytes(&mut self) -> PyResult<&'a [u8]> {
         let len = self.index()?;
         self.rest.split_off(..len).ok_or_else(malformed)
@@ -87,6 +88,20 @@ impl<'a, 'py, I: Iterator<Item = Item>> Decoder<'a, 'py, I> {
     #[inline]
     fn tensor(&mut self, can_move: bool) -> PyResult<tensorferry::Tensor> {
         self.item(can_move)?.into_tensor().ok_or_else(malformed)
+    }
+
+    /// As [`Self::value`], where a string is likely to have come before.
+    #[inline(always)]
+    fn word(&mut self, depth: usize) -> PyResult<Bound<'py, PyAny>> {
+        let Some((&tag, rest)) = self.rest.split_first().filter(|(tag, _)| **tag & !tag::REMEMBER == tag::STR) else {
+            return self.value(depth);
+        };
+        self.rest = rest;
+        let key = keys::string(self.py, self.bytes()?)?.into_any();
+        if tag & tag::REMEMBER != 0 {
+            self.memo.push(Some(key.clone()));
+        }
+        Ok(key)
     }
 
     fn value(&mut self, depth: usize) -> PyResult<Bound<'py, PyAny>> {
@@ -108,9 +123,11 @@ impl<'a, 'py, I: Iterator<Item = Item>> Decoder<'a, 'py, I> {
                 self.memo.get(index).cloned().flatten().ok_or_else(malformed)?
             }
             tag::TUPLE => {
-                let values: SmallVec<[_; 8]> =
-                    (0..self.index()?).map(|_| self.value(depth + 1)).collect::<PyResult<_>>()?;
-                PyTuple::new(py, values)?.into_any()
+                let mut values = SmallVec::<[_; 8]>::new();
+                for _ in 0..self.index()? {
+                    values.push(self.value(depth + 1)?);
+                }
+                PyTuple::new(py, values.drain(..))?.into_any()
             }
             tag::LIST => {
                 let list = PyList::empty(py);
@@ -121,7 +138,9 @@ impl<'a, 'py, I: Iterator<Item = Item>> Decoder<'a, 'py, I> {
             tag::DICT => {
                 let dict = PyDict::new(py);
                 self.remember(slot, &dict);
-                (0..self.index()?).try_for_each(|_| dict.set_item(self.value(depth + 1)?, self.value(depth + 1)?))?;
+                for _ in 0..self.index()? {
+                    dict.set_item(self.word(depth + 1)?, self.word(depth + 1)?)?;
+                }
                 dict.into_any()
             }
             tag::NUMPY => {

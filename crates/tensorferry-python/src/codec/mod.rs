@@ -8,6 +8,7 @@
 
 mod decode;
 mod encode;
+mod keys;
 mod reducer;
 
 pub use decode::{decode, decode_plain, into_object};

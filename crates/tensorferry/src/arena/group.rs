@@ -124,7 +124,7 @@ impl Group {
     }
 
     pub(crate) fn try_begin(&self) -> Result<Tx<'_>, Stall<'_>> {
-        self.control().begin(self.member.seat()?).ok_or(Stall::Busy(&self.control().lock))
+        self.control().begin(self.member.seat()?).ok_or_else(|| Stall::Busy(&self.control().lock))
     }
 
     /// Repeats `attempt`, which must leave nothing changed or locked when it stalls, until it finishes.

@@ -65,10 +65,11 @@ impl Group {
     pub(crate) fn span(&self, id: Id) -> Result<Span, Stall<'static>> {
         const OUTSIDE: Error = Error::Corrupt("a block lies outside its segment");
         let control = self.control();
-        let block = control.is_id(id).then(|| control.descriptor(id)).ok_or(OUTSIDE)?;
+        // Not `ok_or`, which would make an error and drop it on every call.
+        let Some(block) = control.is_id(id).then(|| control.descriptor(id)) else { return Err(OUTSIDE.into()) };
         let index = block.segment.get();
-        let (segment, entry) =
-            control.segments.get(index as usize).zip(self.mappings.entries.get(index as usize)).ok_or(OUTSIDE)?;
+        let found = control.segments.get(index as usize).zip(self.mappings.entries.get(index as usize));
+        let Some((segment, entry)) = found else { return Err(OUTSIDE.into()) };
         // Acquire: pairs with the store in `map`.
         if entry.key.load(Acquire) != segment.key.get() {
             return Err(Stall::Unmapped(index));

@@ -1,6 +1,7 @@
 //! Turning an envelope and its blocks back into items.
 
 use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
 
 use super::message::Envelope;
 use super::staging::Landing;
@@ -85,20 +86,36 @@ pub(super) fn open(
         let hold = blocks.pop().filter(|hold| hold.space() == Space::HOST).ok_or(MALFORMED)?;
         Envelope::Spilled { span: hold.span(wait)?, _hold: hold }
     } else {
-        Envelope::Small(record)
+        Envelope::Small(record.into())
     };
     let (mut reader, mut blocks) = (Reader(&envelope), blocks.into_iter());
     while let Some((_, landing)) = blocks.as_slice().first().and_then(|fence| prepared.landings.remove(&fence.id)) {
         prepared.landed.push(landing.fill(&blocks.nth(1).ok_or(MALFORMED)?, wait)?);
     }
     let (count, body_len) = (reader.value::<u32>()?, reader.value()?);
-    let mut items = smallvec::SmallVec::new();
+    let mut items = SmallVec::new();
     for _ in 0..count {
         items.push(read_item(&mut reader, &mut blocks, prepared, wait)?);
     }
     let start = envelope.len() - reader.0.len();
     let range = start..start + reader.bytes(body_len)?.len();
     Ok(Message { body: Body { envelope, range }, items })
+}
+
+/// Opens a record that has no blocks, where it lies in the log, so that each tensor is copied once.
+#[inline]
+pub(super) fn open_inline(record: &[u8], message: &mut Message) -> Result<()> {
+    let mut reader = Reader(record);
+    let (count, body_len) = (reader.value::<u32>()?, reader.value()?);
+    for _ in 0..count {
+        if reader.value::<u8>()? != tag::INLINE {
+            return Err(MALFORMED);
+        }
+        message.items.push(Item::Tensor(read_inline(&mut reader)?));
+    }
+    message.body =
+        Body { envelope: Envelope::Small(SmallVec::from_slice(reader.bytes(body_len)?)), range: 0..body_len };
+    Ok(())
 }
 
 #[inline]
@@ -140,7 +157,9 @@ pub(super) fn read_item(
 }
 
 /// Each small tensor gets memory of its own, so that keeping one keeps nothing else.
+#[inline(always)]
 fn read_inline(reader: &mut Reader<'_>) -> Result<Tensor> {
     let layout = reader.layout()?;
-    Tensor::copied_from(reader.bytes(layout.nbytes())?, layout).ok_or(MALFORMED)
+    let Some(tensor) = Tensor::copied_from(reader.bytes(layout.nbytes())?, layout) else { return Err(MALFORMED) };
+    Ok(tensor)
 }

@@ -9,7 +9,8 @@
 
 use super::incoming::Preparations;
 use crate::arena::{Group, Hold, Ledger, Span, Stall, table_full};
-use crate::shared::{End, Fence, FenceState, Id, Kind, Lane, MAX_CLAIMS, Position, QueueHeader, Space, Tx};
+use crate::shared::{End, Fence, FenceState, Guard, Id, Kind, Lane, MAX_CLAIMS, Position, QueueHeader, Space, Tx};
+use crate::tensor::{claim_lines, copy_between_cores};
 use crate::testing::kill_point;
 use crate::{Error, Receipt, Result, Wait};
 
@@ -24,7 +25,7 @@ const JUMP: u32 = u32::MAX;
 const BAD_RECORD: Error = Error::Corrupt("a queue's record lies outside its chunk");
 
 pub(super) struct Record<'a> {
-    pub parts: [&'a [u8]; 2],
+    pub parts: [&'a [u8]; 3],
     pub claims: &'a [Id],
 }
 
@@ -33,6 +34,22 @@ pub(super) enum Pushed {
     Full,
     /// The tail's chunk has no room: try again with a new one of this size.
     NeedsChunk(usize),
+}
+
+/// What [`Log::pop_inline`] found.
+pub(super) enum Found<T> {
+    Taken(T),
+    Nothing,
+    /// The next message has blocks, and so needs [`Log::pop`].
+    Blocks,
+}
+
+/// The next record. It stays as it is while the head's lock is held.
+struct Next<'a> {
+    bytes: &'a [u8],
+    claims: usize,
+    head: Position,
+    end: Position,
 }
 
 pub(super) enum Popped<'a> {
@@ -107,11 +124,11 @@ impl Log {
     #[inline]
     pub fn push(&self, record: &Record<'_>, spare: Option<&Hold>) -> Result<Pushed, Stall<'_>> {
         let (group, header) = (&self.hold.group, self.header());
-        let _turn = header.lock(End::Tail).try_lock(group.member.seat()?).ok_or(Stall::Busy(header.lock(End::Tail)))?;
+        let turn = self.lock(End::Tail)?;
         if !header.can_advance(End::Tail) {
             return Ok(Pushed::Full);
         }
-        let len = record.parts[0].len() + record.parts[1].len();
+        let len = record.parts.iter().map(|part| part.len()).sum();
         let (size, tail) = (record_size(len), header.position(End::Tail));
         let (mut start, mut chunk, mut new_chunk) = (tail, self.chunk(tail)?, None);
         if tail.offset() + size + Position::ALIGN > chunk.len {
@@ -127,8 +144,8 @@ impl Log {
         unsafe {
             let at = (chunk.address + start.offset()) as *mut u8;
             at.cast::<[u32; 2]>().write([len as u32, record.claims.len() as u32]);
-            record.parts.iter().fold(at.add(RECORD_HEADER), |at, part| {
-                at.copy_from_nonoverlapping(part.as_ptr(), part.len());
+            record.parts.iter().filter(|part| !part.is_empty()).fold(at.add(RECORD_HEADER), |at, part| {
+                copy_between_cores(at, part);
                 kill_point("wrote part of a record");
                 at.add(part.len())
             });
@@ -136,6 +153,9 @@ impl Log {
         let end = Position::new(start.chunk(), start.offset() + size, tail.count() + 1);
         if record.claims.is_empty() && new_chunk.is_none() {
             header.advance(End::Tail, end);
+            drop(turn);
+            // The next record is likely to be as long, and its lines were last with a consumer.
+            claim_lines(chunk.address + end.offset(), size.min(chunk.len - end.offset()));
         } else {
             let tx = group.try_begin()?;
             let mut claims = new_chunk
@@ -148,25 +168,18 @@ impl Log {
         Ok(Pushed::Done)
     }
 
-    /// Takes the next message, if this process can use it at once.
     #[inline]
-    pub fn pop(&self, purpose: Purpose<'_>) -> Result<Popped<'_>, Stall<'_>> {
-        // The ledger comes first in the order of locks, and most messages do without it.
-        match self.pop_with(None, purpose)? {
-            Some(popped) => Ok(popped),
-            None => Ok(Ledger::with(|ledger| self.pop_with(Some(ledger), purpose))?
-                .expect("only a missing ledger gives nothing")),
-        }
+    fn lock(&self, end: End) -> Result<Guard<'_>, Stall<'_>> {
+        let lock = self.header().lock(end);
+        lock.try_lock(self.hold.group.member.seat()?).ok_or_else(|| Stall::Busy(lock))
     }
 
-    #[inline]
-    fn pop_with(&self, ledger: Option<&mut Ledger>, purpose: Purpose<'_>) -> Result<Option<Popped<'_>>, Stall<'_>> {
-        let (group, header) = (&self.hold.group, self.header());
-        let seat = group.member.seat()?;
-        let _turn = header.lock(End::Head).try_lock(seat).ok_or(Stall::Busy(header.lock(End::Head)))?;
-        let mut head = header.position(End::Head);
-        if !header.can_advance(End::Head) || matches!(purpose, Purpose::Discard(receipt) if receipt.0 != head.count()) {
-            return Ok(Some(Popped::Empty));
+    /// The record at the head, whose lock is held for `_turn`.
+    #[inline(always)]
+    fn next<'a>(&self, _turn: &'a Guard<'_>) -> Result<Option<Next<'a>>, Stall<'_>> {
+        let (header, mut head) = (self.header(), self.header().position(End::Head));
+        if !header.can_advance(End::Head) {
+            return Ok(None);
         }
         let read = |head: Position| {
             let chunk = self.chunk(head)?;
@@ -183,18 +196,42 @@ impl Log {
             return Err(BAD_RECORD.into());
         }
         let end = Position::new(head.chunk(), head.offset() + record_size(len), head.count() + 1);
-        let start = (chunk.address + head.offset() + RECORD_HEADER) as *const u8;
         // SAFETY: the record is checked to lie in the chunk.
-        let copy = || unsafe { std::slice::from_raw_parts(start, len) }.to_vec();
-        if claims == 0 {
-            let record = copy();
-            if !matches!(purpose, Purpose::Peek(_)) {
-                header.advance(End::Head, end);
+        let bytes =
+            unsafe { std::slice::from_raw_parts((chunk.address + head.offset() + RECORD_HEADER) as *const u8, len) };
+        Ok(Some(Next { bytes, claims, head, end }))
+    }
+
+    /// Takes the next message if it has no blocks, as most do not. `read` sees it where it lies.
+    #[inline]
+    pub fn pop_inline<T>(&self, read: impl FnOnce(&[u8]) -> T) -> Result<Found<T>, Stall<'_>> {
+        let turn = self.lock(End::Head)?;
+        Ok(match self.next(&turn)? {
+            None => Found::Nothing,
+            Some(Next { claims: 1.., .. }) => Found::Blocks,
+            Some(Next { bytes, end, .. }) => {
+                let value = read(bytes);
+                self.header().advance(End::Head, end);
+                Found::Taken(value)
             }
-            return Ok(Some(Popped::Taken { record, blocks: Vec::new() }));
-        }
-        let Some(ledger) = ledger else { return Ok(None) };
-        let (record, mut ids, mut lost) = (copy(), Vec::with_capacity(claims), false);
+        })
+    }
+
+    /// Takes the next message, if this process can use it at once.
+    pub fn pop(&self, purpose: Purpose<'_>) -> Result<Popped<'_>, Stall<'_>> {
+        // The ledger comes first in the order of locks.
+        Ledger::with(|ledger| self.pop_with(ledger, purpose))
+    }
+
+    fn pop_with(&self, ledger: &mut Ledger, purpose: Purpose<'_>) -> Result<Popped<'_>, Stall<'_>> {
+        let (group, header, turn) = (&self.hold.group, self.header(), self.lock(End::Head)?);
+        let is_meant =
+            |next: &Next<'_>| !matches!(purpose, Purpose::Discard(receipt) if receipt.0 != next.head.count());
+        let Some(Next { bytes, claims, head, end }) = self.next(&turn)?.filter(is_meant) else {
+            return Ok(Popped::Empty);
+        };
+        let (seat, record, mut ids, mut lost) =
+            (group.member.seat()?, bytes.to_vec(), Vec::with_capacity(claims), false);
         let tx = group.try_begin()?;
         ids.extend(tx.claims(self.hold.id, Lane::Cargo).take(claims));
         if ids.len() != claims {
@@ -205,7 +242,7 @@ impl Log {
             let unready: fn(Hold, Receipt) -> Popped<'static> = match self.fence(&tx, id, prepared) {
                 Ok(None) => continue,
                 Ok(Some(fence)) => match fence.state() {
-                    FenceState::Pending => return Ok(Some(Popped::Pending(fence, head))),
+                    FenceState::Pending => return Ok(Popped::Pending(fence, head)),
                     FenceState::Passed if fence.is_staged() && !prepared.has_landing(id) => Popped::Unlanded,
                     state => {
                         lost |= state == FenceState::Lost;
@@ -218,7 +255,7 @@ impl Log {
             // Held, so that it cannot be freed, nor its segment retired, while it is being prepared.
             tx.hold(seat, id);
             tx.commit();
-            return Ok(Some(unready(ledger.adopt(group, id), Receipt(head.count()))));
+            return Ok(unready(ledger.adopt(group, id), Receipt(head.count())));
         }
         if let Purpose::Peek(_) = purpose {
             ids.iter().for_each(|id| tx.hold(seat, *id));
@@ -228,7 +265,7 @@ impl Log {
             tx.commit_by_move(self.hold.id, header, End::Head, end);
         }
         let blocks = ids.into_iter().map(|id| ledger.adopt(group, id)).collect();
-        Ok(Some(if lost { Popped::Lost(blocks) } else { Popped::Taken { record, blocks } }))
+        Ok(if lost { Popped::Lost(blocks) } else { Popped::Taken { record, blocks } })
     }
 
     /// Checks that block `id` has been prepared, and returns it if it is a fence.

@@ -51,7 +51,7 @@ pub enum Sending {
 }
 
 /// A received message.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Message {
     /// The sender's bytes.
     pub body: Body,
@@ -68,9 +68,15 @@ pub struct Body {
 /// A message's encoded items, followed by its body.
 pub(super) enum Envelope {
     /// Copied out of the queue's log.
-    Small(Vec<u8>),
+    Small(SmallVec<[u8; 32]>),
     /// At the start of a host block of its own.
     Spilled { _hold: Hold, span: Span },
+}
+
+impl Default for Body {
+    fn default() -> Self {
+        Self { envelope: Envelope::Small(SmallVec::new()), range: 0..0 }
+    }
 }
 
 impl Deref for Envelope {

@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 
 use super::log::{MAX_RECORD, Record};
 use super::staging::Shipment;
-use super::wire::{Placement, Write, tag};
+use super::wire::{Bytes, Placement, Write, tag};
 use super::{Item, Sending, ticket};
 use crate::arena::{Block, Escort, Group, Hold, SendFence, Stub};
 use crate::cuda::Gpu;
@@ -22,7 +22,9 @@ type Copies = (Batch, Vec<(Tensor, Arc<Hold>)>);
 pub(super) struct Outgoing<'a> {
     group: &'a Group,
     /// The envelope up to the body.
-    head: Vec<u8>,
+    head: Bytes,
+    /// The end of that, if it is the elements of a small tensor that have not been copied yet.
+    borrowed: &'a [u8],
     body: &'a [u8],
     on_host: Batch,
     spilled: bool,
@@ -39,57 +41,113 @@ pub(super) struct Outgoing<'a> {
 }
 
 impl<'a> Outgoing<'a> {
-    pub fn new(group: &'a Group, body: &'a [u8], items: &[Item], sending: Sending, wait: &Wait<'_>) -> Result<Self> {
-        let mut head = Vec::with_capacity(256);
-        head.extend(u32::try_from(items.len()).map_err(|_| too_many_blocks())?.to_ne_bytes());
-        head.extend(body.len().to_ne_bytes());
-        let (claims, holds, extras, fences, shipments, escorts) = Default::default();
-        let mut message = Self {
+    #[inline]
+    pub fn new(group: &'a Group, body: &'a [u8]) -> Self {
+        let (head, on_host, claims, holds, extras, fences, shipments, escorts) = Default::default();
+        let (borrowed, spilled, uses_gpu) = (&[][..], false, false);
+        Self {
             group,
             head,
+            borrowed,
             body,
-            on_host: Batch::default(),
-            spilled: false,
-            uses_gpu: false,
+            on_host,
+            spilled,
+            uses_gpu,
             claims,
             holds,
             extras,
             fences,
             shipments,
             escorts,
-        };
+        }
+    }
+
+    /// Takes the snapshots of `items`, and holds their blocks.
+    #[inline]
+    pub fn load(&mut self, items: &'a [Item], sending: Sending, wait: &Wait<'_>) -> Result<()> {
+        self.head.put(&u32::try_from(items.len()).map_err(|_| too_many_blocks())?.to_ne_bytes());
+        self.head.put(&self.body.len().to_ne_bytes());
         for item in items {
+            self.stop_borrowing();
             match item {
-                Item::Tensor(tensor) => message.add_tensor(tensor, sending, wait)?,
+                Item::Tensor(tensor) => self.add_tensor(tensor, sending, wait)?,
                 Item::Queue(queue) => {
-                    message.refer_to(queue.hold(), wait)?;
-                    message.head.push(tag::QUEUE);
+                    self.refer_to(queue.hold(), wait)?;
+                    self.head.push(tag::QUEUE);
                 }
                 Item::Handle(handle) => {
-                    message.claim(Arc::new(group.attach(handle, None, wait)?));
-                    message.head.push(tag::HANDLE);
+                    self.claim(Arc::new(self.group.attach(handle, None, wait)?));
+                    self.head.push(tag::HANDLE);
                 }
             }
-            message.check_claims()?;
+            self.check_claims()?;
         }
         // SAFETY: the items are alive, the blocks have their packed sizes, and nobody else knows of those.
-        unsafe { message.on_host.execute(wait) };
+        unsafe { self.on_host.execute(wait) };
         kill_point("copied the tensors");
-        message.finish(wait)?;
-        Ok(message)
+        self.finish(wait)
+    }
+
+    /// Copies what was to go straight from its tensor into the log, before anything else follows or the sender sleeps.
+    #[inline]
+    pub fn stop_borrowing(&mut self) {
+        if !self.borrowed.is_empty() {
+            self.head.put(std::mem::take(&mut self.borrowed));
+        }
     }
 
     pub fn record(&self) -> Record<'_> {
-        Record { parts: if self.spilled { [&[], &[]] } else { [&self.head, self.body] }, claims: &self.claims }
+        Record {
+            parts: if self.spilled { [&[]; 3] } else { [&self.head, self.borrowed, self.body] },
+            claims: &self.claims,
+        }
     }
 
     pub fn uses_gpu(&self) -> bool {
         self.uses_gpu
     }
 
-    fn add_tensor(&mut self, tensor: &Tensor, sending: Sending, wait: &Wait<'_>) -> Result<()> {
+    #[inline]
+    fn add_tensor(&mut self, tensor: &'a Tensor, sending: Sending, wait: &Wait<'_>) -> Result<()> {
         let gpu = tensor.device().gpu(wait)?;
         let reference = tensor.reference(sending == Sending::Copy);
+        if gpu.is_none() && reference.is_none() && tensor.layout().nbytes() <= SMALL {
+            self.add_inline(tensor);
+            return Ok(());
+        }
+        self.add_block(tensor, gpu, reference, sending, wait)
+    }
+
+    #[inline]
+    fn add_inline(&mut self, tensor: &'a Tensor) {
+        let len = tensor.layout().nbytes();
+        self.head.push(tag::INLINE);
+        if len > 0 && tensor.layout().is_contiguous() {
+            self.head.layout(tensor.layout());
+            // SAFETY: the tensor is on the host, and has just these bytes.
+            self.borrowed = unsafe { std::slice::from_raw_parts(tensor.data_ptr(), len) };
+            return;
+        }
+        let packed = tensor.layout().packed();
+        self.head.layout(&packed);
+        self.head.reserve(len);
+        // SAFETY: the copy writes every reserved byte.
+        unsafe {
+            Plan::new(tensor.layout(), &packed)
+                .execute(self.head.as_mut_ptr().add(self.head.len()) as usize, tensor.data_ptr() as usize);
+            self.head.set_len(self.head.len() + len);
+        }
+    }
+
+    /// Adds a tensor that goes by `reference`, or whose snapshot has a block.
+    fn add_block(
+        &mut self,
+        tensor: &Tensor,
+        gpu: Option<&'static Gpu>,
+        reference: Option<Arc<Block>>,
+        sending: Sending,
+        wait: &Wait<'_>,
+    ) -> Result<()> {
         let mut fence = None;
         if let Some(gpu) = gpu.filter(|_| reference.is_none() || sending != Sending::Finished) {
             tensor.order_before(tensor.stream(), wait)?;
@@ -102,18 +160,6 @@ impl<'a> Outgoing<'a> {
             return self.add_reference(tensor, block, gpu, wait);
         }
         let packed = tensor.layout().packed();
-        if gpu.is_none() && packed.nbytes() <= SMALL {
-            self.head.push(tag::INLINE);
-            self.head.layout(&packed);
-            self.head.reserve(packed.nbytes());
-            // SAFETY: the copy writes every reserved byte.
-            unsafe {
-                Plan::new(tensor.layout(), &packed)
-                    .execute(self.head.as_mut_ptr().add(self.head.len()) as usize, tensor.data_ptr() as usize);
-                self.head.set_len(self.head.len() + packed.nbytes());
-            }
-            return Ok(());
-        }
         let allocation = self.group.allocate_on(gpu, packed.nbytes(), wait)?;
         let (address, warm) = (allocation.span.address, allocation.warm);
         let hold = Arc::new(allocation.into_parts().0);
@@ -139,7 +185,7 @@ impl<'a> Outgoing<'a> {
             self.shipments.push(Shipment { gpu, stream, tensors: Vec::new() });
         }
         self.head.push(tag::STAGED);
-        self.head.extend((index as u32).to_ne_bytes());
+        self.head.put(&(index as u32).to_ne_bytes());
         self.head.layout(&packed);
         self.shipments[index].tensors.push((tensor.clone(), packed));
         Ok(())
@@ -222,8 +268,9 @@ impl<'a> Outgoing<'a> {
             self.claim(fence.hold);
         }
         self.claims.extend(self.extras.iter().map(|hold| hold.id));
-        let (head, body) = (&self.head, self.body);
-        if head.len() + body.len() > MAX_RECORD {
+        if self.head.len() + self.borrowed.len() + self.body.len() > MAX_RECORD {
+            self.stop_borrowing();
+            let (head, body) = (&self.head[..], self.body);
             let allocation = self.group.allocate(Space::HOST, head.len() + body.len(), wait)?;
             let (address, warm) = (allocation.span.address, allocation.warm);
             // SAFETY: the block has room for both, and nobody else knows of it.
@@ -240,6 +287,7 @@ impl<'a> Outgoing<'a> {
 
 fn too_many_blocks() -> Error {
     Error::Invalid(format!(
-        "a message can hold at most {MAX_CLAIMS} tensors that are large, shared or on a GPU; split it"
+        "a message can hold at most {} tensors that are large, shared or on a GPU; split it",
+        MAX_CLAIMS - 1
     ))
 }

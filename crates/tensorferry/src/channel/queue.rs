@@ -4,15 +4,18 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::incoming::Preparations;
-use super::log::{Log, Popped, Purpose, Pushed};
+use super::log::{Found, Log, Popped, Purpose, Pushed};
 use super::outgoing::Outgoing;
 use super::{Item, Message, Sending, incoming};
 use crate::arena::{Group, Hold};
+use crate::cuda::Gpu;
 use crate::shared::{End, Fence, FenceState, Position, Space};
 use crate::{Device, Error, Receipt, Result, Wait, wait};
 
 /// With no keeper to say that its sender has died, a GPU copy that takes this long is given up on.
 const ORPHANED_FENCE: Duration = Duration::from_secs(5);
+/// A producer that finds the queue full looks away for this many `spin_loop`s at most: a few microseconds.
+const PAUSES: u32 = 256;
 /// The most messages in a consumer's turn on the GPU, and the pause that ends one: a few context switches.
 const TURN: u32 = 48;
 const TURN_PAUSE: Duration = Duration::from_micros(600);
@@ -89,14 +92,20 @@ impl Queue {
         if wait.is_immediate() && self.is_full() {
             return Err(Error::Timeout);
         }
-        let message = Outgoing::new(group, body, items, sending, wait)?;
+        let mut message = Outgoing::new(group, body);
+        message.load(items, sending, wait)?;
         let (mut spare, mut was_full) = (None, false);
         loop {
             match group.retry(wait, || self.0.push(&message.record(), spare.as_ref()))? {
                 Pushed::Done => break,
                 Pushed::NeedsChunk(len) => spare = Some(group.allocate(Space::QUEUE, len, wait)?.into_parts().0),
-                Pushed::Full => {
+                // Watching the head would cost the consumer a cache miss on every message.
+                Pushed::Full if !was_full => {
                     was_full = true;
+                    (0..(4 * header.capacity()).min(PAUSES)).for_each(|_| std::hint::spin_loop());
+                }
+                Pushed::Full => {
+                    message.stop_borrowing();
                     self.sleep(End::Head, wait, || !self.is_full())?;
                 }
             }
@@ -118,9 +127,31 @@ impl Queue {
     /// As [`Self::get`], for a consumer that works on `device`. Tensors on GPUs that it can reach arrive
     /// as its own, over their memory and with no context there. [`Tensor::deliver`](crate::Tensor::deliver) brings the rest.
     pub fn get_on(&self, device: Device, wait: &Wait<'_>) -> Result<Message> {
-        let (group, mut prepared) = (self.group(), Preparations::new(device.gpu(wait)?));
+        let mut message = Message::default();
+        self.get_into(&mut message, device, wait).map(|()| message)
+    }
+
+    /// As [`Self::get_on`], into an empty message, which spares moving one.
+    #[doc(hidden)]
+    #[inline]
+    pub fn get_into(&self, message: &mut Message, device: Device, wait: &Wait<'_>) -> Result<()> {
+        let (group, gpu) = (self.group(), device.gpu(wait)?);
         group.do_chores(wait);
-        let mut pending_since = None;
+        loop {
+            match group.retry(wait, || self.0.pop_inline(|record| incoming::open_inline(record, message)))? {
+                Found::Taken(opened) => {
+                    self.0.header().moved(End::Head).notify();
+                    return opened;
+                }
+                Found::Nothing => self.sleep(End::Tail, wait, || !self.is_empty())?,
+                Found::Blocks => return self.get_with_blocks(gpu, wait).map(|opened| *message = opened),
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn get_with_blocks(&self, gpu: Option<&'static Gpu>, wait: &Wait<'_>) -> Result<Message> {
+        let (group, mut prepared, mut pending_since) = (self.group(), Preparations::new(gpu), None);
         loop {
             match group.retry(wait, || self.0.pop(Purpose::Receive(&prepared)))? {
                 Popped::Taken { record, blocks } => {

@@ -34,33 +34,53 @@ pub(super) struct Placement {
     pub read_only: bool,
 }
 
-pub(super) trait Write {
-    fn layout(&mut self, layout: &Layout);
-    fn tensor(&mut self, layout: &Layout, placement: Placement);
-    fn stub(&mut self, stub: Stub);
-}
+/// Most encodings fit without an allocation.
+pub(super) type Bytes = SmallVec<[u8; 256]>;
 
-impl Write for Vec<u8> {
+pub(super) trait Write {
+    fn put(&mut self, bytes: &[u8]);
+
+    #[inline]
     fn layout(&mut self, layout: &Layout) {
+        let rank = layout.shape().len() as u8;
         match layout.dtype().to_dlpack() {
-            Some((code, bits, lanes)) => self.extend([code, bits, lanes as u8]),
-            None => self.extend([OPAQUE].into_iter().chain((layout.dtype().size() as u32).to_ne_bytes())),
+            Some((code, bits, lanes)) => self.put(&[code, bits, lanes as u8, rank]),
+            None => self.put(&[&[OPAQUE][..], &(layout.dtype().size() as u32).to_ne_bytes(), &[rank]].concat()),
         }
-        self.push(layout.shape().len() as u8);
-        self.extend_from_slice(bytemuck::cast_slice(layout.shape()));
-        self.extend_from_slice(bytemuck::cast_slice(layout.strides()));
+        layout.shape().iter().for_each(|size| self.put(&size.to_ne_bytes()));
+        layout.strides().iter().for_each(|stride| self.put(&stride.to_ne_bytes()));
     }
 
     fn tensor(&mut self, layout: &Layout, placement: Placement) {
-        self.extend([tag::TENSOR, placement.shared.into(), placement.read_only.into()]);
-        self.extend(placement.offset.to_ne_bytes());
+        self.put(&[tag::TENSOR, placement.shared.into(), placement.read_only.into()]);
+        self.put(&placement.offset.to_ne_bytes());
         self.layout(layout);
     }
 
     fn stub(&mut self, stub: Stub) {
-        self.push(tag::TICKET);
-        self.extend(stub.group.to_ne_bytes());
-        self.extend_from_slice(bytemuck::bytes_of(&[stub.bearer, stub.ticket, stub.serial, stub.block]));
+        self.put(&[tag::TICKET]);
+        self.put(&stub.group.to_ne_bytes());
+        self.put(bytemuck::bytes_of(&[stub.bearer, stub.ticket, stub.serial, stub.block]));
+    }
+}
+
+impl Write for Vec<u8> {
+    fn put(&mut self, bytes: &[u8]) {
+        self.extend_from_slice(bytes);
+    }
+}
+
+impl Write for Bytes {
+    /// `extend_from_slice` is an insertion, which is too long to be inlined.
+    #[inline(always)]
+    fn put(&mut self, bytes: &[u8]) {
+        let len = self.len();
+        self.reserve(bytes.len());
+        // SAFETY: there is room for them.
+        unsafe {
+            self.as_mut_ptr().add(len).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
+            self.set_len(len + bytes.len());
+        }
     }
 }
 
@@ -79,19 +99,19 @@ impl<'a> Reader<'a> {
         self.bytes(size_of::<T>()).map(bytemuck::pod_read_unaligned)
     }
 
-    #[inline]
+    #[inline(always)]
     fn values<T: bytemuck::Pod>(&mut self, count: u8) -> Result<SmallVec<[T; 4]>> {
-        let mut values = SmallVec::from_elem(T::zeroed(), count.into());
-        bytemuck::cast_slice_mut(&mut values).copy_from_slice(self.bytes(usize::from(count) * size_of::<T>())?);
-        Ok(values)
+        let bytes = self.bytes(usize::from(count) * size_of::<T>())?;
+        Ok(bytes.chunks_exact(size_of::<T>()).map(bytemuck::pod_read_unaligned).collect())
     }
 
+    #[inline(always)]
     pub fn layout(&mut self) -> Result<Layout> {
         let dtype = match self.value()? {
-            OPAQUE => DType::Opaque(self.value()?),
-            code => DType::from_dlpack(code, self.value()?, self.value::<u8>()?.into()).ok_or(MALFORMED)?,
+            OPAQUE => Some(DType::Opaque(self.value()?)),
+            code => DType::from_dlpack(code, self.value()?, self.value::<u8>()?.into()),
         };
-        let rank = self.value()?;
+        let (Some(dtype), rank) = (dtype, self.value()?) else { return Err(MALFORMED) };
         Layout::new(dtype, &self.values(rank)?, &self.values(rank)?).map_err(|_| MALFORMED)
     }
 

@@ -22,6 +22,6 @@ pub(crate) use fence::{Fence, FenceState};
 pub(crate) use heap::Exhausted;
 pub(crate) use idle::{SWEEP_PERIOD, Sweep, Swept};
 pub(crate) use journal::{MAX_CLAIMS, Tx};
-pub(crate) use lock::Lock;
+pub(crate) use lock::{Guard, Lock};
 pub(crate) use queue::{End, Position, QueueHeader};
 pub(crate) use signal::Signal;

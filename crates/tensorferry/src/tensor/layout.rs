@@ -37,6 +37,7 @@ impl Clone for Layout {
 
 impl Layout {
     /// A layout with any strides, in bytes.
+    #[inline(always)]
     pub fn new(dtype: DType, shape: &[usize], strides: &[isize]) -> Result<Self> {
         if shape.len() != strides.len() || shape.len() > MAX_RANK {
             let (dims, strides) = (shape.len(), strides.len());

@@ -1,6 +1,7 @@
 //! Tensors: an element type, a layout and a device, over memory that something keeps alive.
 
 mod batch;
+mod caches;
 mod copy;
 mod dtype;
 mod layout;
@@ -11,6 +12,7 @@ mod snapshot;
 mod tensor;
 
 pub(crate) use batch::Batch;
+pub(crate) use caches::{claim_lines, copy_between_cores};
 pub(crate) use copy::{Plan, copy_bytes};
 pub use dtype::{DType, Element};
 pub use layout::Layout;

@@ -1,6 +1,7 @@
 //! Copying tensors into the arena.
 
-use super::copy::{fault_in, prefetch};
+use super::caches::prefetch;
+use super::copy::fault_in;
 use super::{Batch, Device, Direction, Layout, Piece, Plan, Tensor, relay};
 use crate::arena::Group;
 use crate::{Error, Result, Wait};

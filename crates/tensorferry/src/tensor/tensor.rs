@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering::SeqCst};
 
-use super::{DType, Element, Layout, Plan};
+use super::{DType, Element, Layout, Plan, copy_between_cores};
 use crate::arena::{Block, Exposed, Group, PrivateBlock};
 use crate::cuda::{Event, Gpu, Stream};
 use crate::{Error, Result, Wait};
@@ -107,7 +107,7 @@ impl Tensor {
         (layout.nbytes() == bytes.len() && layout.extent() == (0..bytes.len() as isize)).then(|| {
             let tensor = Self::private(layout);
             // SAFETY: the new tensor has room for exactly these bytes.
-            unsafe { tensor.data_ptr().copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+            unsafe { copy_between_cores(tensor.data_ptr(), bytes) };
             tensor
         })
     }
