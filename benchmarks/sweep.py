@@ -22,6 +22,7 @@ from .payloads import GIB, KIB, MIB, Payload
 from .queues import queue
 from .race import OURS, Contender, Workload, cpu_seconds, timed
 
+ROUND_SAMPLES = 4096
 BOTH = ("PyTorch", "multiprocessing")
 
 
@@ -119,7 +120,7 @@ QUEUES = [
             ["PyTorch"],
             depth=1,
         )
-        for count in (100, 1000)
+        for count in (100, 1000, 10_000)
     ),
     *(
         queue(f"Queue, 16 MiB array, {name}", Payload(partial(_view, kind), _corner, 16 * MIB), BOTH)
@@ -169,12 +170,14 @@ def _loaders(make_dataset, options, count):
     dataset = make_dataset()
     options = options | {"shuffle": True, "persistent_workers": options["num_workers"] > 0}
 
-    def epoch(loader):
-        assert sum(map(count, loader)) == len(dataset)
-        return len(dataset)
+    def epochs(loader):
+        """Enough of them for a round to be warm."""
+        times = -(-ROUND_SAMPLES // len(dataset))
+        assert all(sum(map(count, loader)) == len(dataset) for _ in range(times))
+        return times * len(dataset)
 
     classes = {OURS: ferry.DataLoader, "PyTorch": DataLoader}
-    contenders = {name: Contender(timed(partial(epoch, cls(dataset, **options)))) for name, cls in classes.items()}
+    contenders = {name: Contender(timed(partial(epochs, cls(dataset, **options)))) for name, cls in classes.items()}
     yield contenders
     contenders.clear()
 

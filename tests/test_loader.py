@@ -342,3 +342,18 @@ def test_tensor_datasets_take_a_shorter_way_to_the_same_batches(workers):
         )
     with pytest.raises(IndexError, match="index 9"):
         list(ferry.DataLoader(wide, sampler=[9], num_workers=workers))
+
+
+@pytest.mark.parametrize(
+    "numbers", [[1, -(2**63), 2**63 - 1], [1, True], [1, 2.5], [1, np.int8(2)], [True, 2]], ids=str
+)
+def test_whole_numbers_collate_as_in_pytorch(numbers):
+    assert_same_batches(numbers, batch_size=3)
+    assert next(iter(ferry.DataLoader(numbers, batch_size=3))).resize_(100).shape == (100,)
+    batches = iter(ferry.DataLoader(numbers, batch_size=3))
+    with torch.device("meta"):
+        assert next(batches).is_meta
+
+
+def test_a_large_batch_is_stacked_on_several_threads_with_the_same_result():
+    assert_same_batches([torch.rand(1 << 16) for _ in range(70)], batch_size=33)

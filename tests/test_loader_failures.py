@@ -16,7 +16,7 @@ import torch
 from torch.utils.data import IterableDataset
 
 import tensorferry as ferry
-from helpers import METHODS, PATIENCE, THOROUGH, WINDOWS, eventually, has_ended, program, system
+from helpers import METHODS, PATIENCE, QUICKEST, THOROUGH, WINDOWS, eventually, has_ended, program, system
 from loading import Batched, Samples, Stream, die, noisy, plain, seed_everything
 from test_loader_state import Counting
 from test_queue import Unbuildable
@@ -218,3 +218,15 @@ def test_an_exit_with_live_workers_is_quiet():
     result = subprocess.run(program(source), capture_output=True, text=True, timeout=PATIENCE)
     assert (result.returncode, result.stdout) == (0, "0 0\n")
     assert "Exception" not in result.stderr and "Traceback" not in result.stderr, result.stderr
+
+
+def test_workers_that_have_started_end_if_another_cannot_start():
+    class Failing(type(QUICKEST)):
+        def Process(self, **options):
+            if multiprocessing.active_children():
+                raise OSError("no more processes")
+            return QUICKEST.Process(**options)
+
+    with pytest.raises(OSError, match="no more processes"):
+        list(ferry.DataLoader(range(4), num_workers=2, multiprocessing_context=Failing()))
+    assert not multiprocessing.active_children()

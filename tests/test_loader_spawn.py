@@ -11,7 +11,7 @@ import tensorferry as ferry
 from helpers import PATIENCE, echo_process, run
 
 SCRIPT = """
-import collections, dataclasses, enum, multiprocessing, os, threading
+import collections, ctypes, dataclasses, enum, multiprocessing, os, threading
 import numpy as np, torch
 import tensorferry as ferry
 
@@ -19,6 +19,9 @@ Split = enum.Enum("Split", "train test")
 
 class Outer:
     pass
+
+# The type now belongs to this module, and not to `multiprocessing`.
+ctypes.c_short * 3
 
 def is_training(split):
     return split is Split.train
@@ -38,6 +41,7 @@ def main():
             self.tensor, self.borrowed = torch.zeros(4), torch.from_numpy(np.zeros(4))
             self.array, self.shared = np.zeros(1 << 22), ferry.share(np.zeros(4))
             self.counter, self.raw = spawn.Value("i", 0), spawn.RawArray("i", 4)
+            self.spot, self.own_spot = spawn.RawArray("h", 3), ctypes.c_short()
             self.names, self.transform = ferry.SharedList(Name(name, Split.train) for name in "abcd"), lambda index: 10 * index
 
         def __getstate__(self):
@@ -51,6 +55,7 @@ def main():
             if index == 4:
                 raise Broken("no")
             self.tensor[index] = self.borrowed[index] = self.shared[index] = self.raw[index] = self.array[index] = 1
+            self.spot[0] = self.own_spot.value = 7
             with self.counter.get_lock():
                 self.counter.value += 1
             assert is_training(self.names[index].split)
@@ -66,6 +71,7 @@ def main():
         assert [row[:3] for row in rows] == [(0, "a", [1, 0, 0, 0]), (10, "b", [0, 1, 0, 0]), (20, "c", [1, 0, 1, 0]), (30, "d", [0, 1, 0, 1])]
         assert all(row[3] // data.array.nbytes == 1 for row in rows) and not data.array.any() and Data.pickled == 1
         assert data.tensor.all() and data.borrowed.all() and data.shared.all() and all(data.raw) and data.counter.value == 4
+        assert (data.spot[0], data.own_spot.value) == (7, 0)
         print("as with PyTorch")
 
 if __name__ == "__main__":

@@ -2,9 +2,12 @@
 
 import collections
 import dataclasses
+import gc
 import math
 import multiprocessing
 import pickle
+import sys
+import threading
 
 import numpy as np
 import pytest
@@ -12,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tensorferry as ferry
-from helpers import through_queue
+from helpers import PATIENCE, through_queue
 
 Pair = collections.namedtuple("Pair", "left right")
 
@@ -53,9 +56,19 @@ def test_an_array_inside_any_object_travels_through_shared_memory(wrap):
     assert (getattr(received, "value", None) if hasattr(received, "value") else received[0]).tolist() == [1, 1, 1]
 
 
-@pytest.mark.parametrize("extra", [None, Custom(0)], ids=["native", "pickled"])
+@pytest.mark.parametrize("extra", [None, Pair(0, 0)], ids=["native", "pickled"])
 def test_the_same_object_twice_arrives_as_one(extra):
-    objects = [np.ones(2), np.ones(50_000), np.zeros(2, "M8[s]"), [], {}, (1, []), "text" + str(extra), b"ab" * 9]
+    objects = [
+        np.ones(2),
+        np.ones(50_000),
+        np.zeros(2, "M8[s]"),
+        [],
+        {},
+        (1, []),
+        "text" + str(extra),
+        b"ab" * 9,
+        Custom(1),
+    ]
     objects += [[index] for index in range(40)]
     first, second, _ = through_queue([objects.copy(), dict(enumerate(objects)), extra])
     assert all(one is other for one, other in zip(first, second.values(), strict=True))
@@ -108,7 +121,7 @@ def test_a_connection_travels_as_it_does_in_multiprocessing():
 
 
 @settings(max_examples=2000, derandomize=True, deadline=None, database=None)
-@given(st.lists(st.sampled_from([*range(16), *range(0x85, 0x8F), 0, 0, 0, 255]), max_size=40).map(bytes))
+@given(st.lists(st.sampled_from([*range(19), *range(0x85, 0x93), 0, 0, 0, 255]), max_size=40).map(bytes))
 def test_a_malformed_body_raises(body):
     try:
         ferry._native.decode_body(body, [ferry._native.from_bytes(bytes(8), [2], "int32")])
@@ -124,3 +137,34 @@ def test_numpys_scalars_keep_their_type_and_bits():
     assert repr(through_queue(sent[:-3])) == repr(sent[:-3])
     # Where a long double is a double, NumPy pickles it as one.
     assert repr(through_queue(sent)) == repr(pickle.loads(pickle.dumps(sent)))
+
+
+def test_short_strings_in_dictionaries_arrive_right_however_many_there_are():
+    words = {f"k{index}é"[: 1 + index % 9] + "x" * (index % 70): str(index) for index in range(20_000)}
+    assert [list(through_queue(words).items()) for _ in range(2)] == [list(words.items())] * 2
+
+
+def test_a_waiting_put_has_taken_its_snapshot():
+    q, array = ferry.Queue(1), np.ones(100)
+    q.put(None)
+    # With no switch of threads until `put` sleeps.
+    interval, begun = sys.getswitchinterval(), threading.Event()
+    sys.setswitchinterval(PATIENCE)
+    try:
+        (sender := threading.Thread(target=lambda: begun.set() or q.put(array))).start()
+        begun.wait()
+        array[:] = 2
+    finally:
+        sys.setswitchinterval(interval)
+    assert q.get() is None and (q.get() == 1).all()
+    sender.join()
+
+
+@pytest.mark.parametrize("is_enabled", [True, False])
+def test_receiving_leaves_the_collector_as_it_was(is_enabled):
+    gc.enable() if is_enabled else gc.disable()
+    try:
+        through_queue([{"a": (np.ones(2), Custom([]))}])
+        assert gc.isenabled() == is_enabled
+    finally:
+        gc.enable()

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import tensorferry as ferry
+from helpers import isolated
 from tensorferry._libraries import torch_seams as seams
 from tensorferry._loader import seams as loader_seams
 
@@ -81,3 +82,22 @@ def test_pytorch_asks_the_loader_for_its_iterator_and_describes_it():
     assert isinstance(iterator, torch.utils.data.dataloader._MultiProcessingDataLoaderIter)
     iterator._shutdown_workers()
     assert not multiprocessing.active_children()
+
+
+def test_a_sparse_tensors_parts_are_given_as_they_are():
+    tensor = torch.sparse_coo_tensor([[1, 1]], [2.0, 3.0], check_invariants=True)
+    assert [part.tolist() for part in seams.coo_parts(tensor)] == [[[1, 1]], [2.0, 3.0]]
+
+
+def test_native_code_gets_the_exchange_table_and_a_test_for_pytorchs_shared_memory():
+    table, is_shared = seams.for_native_code()
+    assert "dlpack_exchange_api" in repr(table) and not is_shared(torch.ones(1).untyped_storage())
+
+
+@pytest.mark.gpu
+@isolated()
+def test_a_storage_that_pytorch_has_sent_counts_as_exported():
+    storage = torch.ones(4, device="cuda").untyped_storage()
+    assert not seams.is_exported(storage)
+    storage._share_cuda_()
+    assert seams.is_exported(storage)

@@ -42,7 +42,8 @@ impl Collator {
 
     fn join(&self, py: Python<'_>, samples: &[tensorferry::Tensor]) -> PyResult<Tensor> {
         blocking(py, |wait| {
-            let batch = tensorferry::Tensor::stack(samples, || self.group(wait), wait)?;
+            // Only a worker's collator has a queue, and the other workers need the other cores.
+            let batch = tensorferry::Tensor::stack_with(samples, self.group.is_none(), || self.group(wait), wait)?;
             // If the driver refuses, the batch stays unpinned.
             let _ = self.gpu.map(|gpu| batch.pin(gpu, &wait.unlimited()));
             Ok(batch.into())

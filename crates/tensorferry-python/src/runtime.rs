@@ -42,6 +42,20 @@ impl Runtime for Interpreter<'_> {
     }
 }
 
+/// Runs `make`, which must keep the GIL, with no garbage collection. Python 3.11 would collect every few hundred objects,
+/// and go through the whole heap when many survive, as those of a message being built do.
+#[inline]
+pub fn uncollected<T>(_py: Python<'_>, make: impl FnOnce() -> T) -> T {
+    // SAFETY: the GIL is held.
+    let was_enabled = unsafe { pyo3::ffi::PyGC_Disable() } != 0;
+    let made = make();
+    if was_enabled {
+        // SAFETY: likewise.
+        unsafe { pyo3::ffi::PyGC_Enable() };
+    }
+    made
+}
+
 /// A timeout as Python gives it. One that is too long to count has no limit.
 #[inline]
 pub fn seconds(timeout: Option<f64>) -> PyResult<Option<Duration>> {

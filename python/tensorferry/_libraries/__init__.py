@@ -50,10 +50,11 @@ def is_array(obj: object) -> bool:
 
 
 _NOT_YET_ALIASED = {"numpy": "numpy", "torch": "torch_memory"}
+_ALIASABLE = tuple(_NOT_YET_ALIASED)
 
 
 def alias_through_multiprocessing() -> None:
     """Keeps the imported libraries' shared arrays shared as `Process` arguments, and through pipes and pools."""
-    for library in _NOT_YET_ALIASED.keys() & sys.modules.keys():
-        if sys.modules[library] is not None and (name := _NOT_YET_ALIASED.pop(library, None)):
+    for library in _ALIASABLE if _NOT_YET_ALIASED else ():
+        if library in _NOT_YET_ALIASED and sys.modules.get(library) and (name := _NOT_YET_ALIASED.pop(library, None)):
             importlib.import_module(f"{__name__}.{name}").register_reducers()

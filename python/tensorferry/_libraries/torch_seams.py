@@ -1,4 +1,4 @@
-"""Every private name of PyTorch that moving tensors relies on. `tests/test_torch_seams.py` checks most."""
+"""Every private name of PyTorch that moving tensors relies on. `tests/test_torch_seams.py` checks each."""
 
 import os
 from collections.abc import Callable

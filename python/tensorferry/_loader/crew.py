@@ -60,7 +60,11 @@ class Crew:
         self.last_number = 0
         self.is_stuck = False
         self.members = [self._new_member(index, saved[index]) for index in range(job.workers)]
-        self.start_more()
+        try:
+            self.start_more()
+        except BaseException:
+            self.end(at_once=True)
+            raise
 
     def _new_member(self, index: int, saved: dict[str, Any] | None) -> _Member:
         inbox, outcomes = _native.Queue[Any](), _native.Queue[Any]()

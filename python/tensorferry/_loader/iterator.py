@@ -20,6 +20,7 @@ from .sampling import END
 _DEATH_CHECK_SECONDS = 0.1
 # How many batches may be on the GPU, or on their way there, ahead of the one in use.
 _LOOKAHEAD = 2
+_AS_THEY_ARE = contextlib.nullcontext()
 
 
 class Iterator(chosen.IteratorBase):
@@ -74,7 +75,7 @@ class Iterator(chosen.IteratorBase):
 
     def _own_generators(self) -> contextlib.AbstractContextManager[None]:
         """Seeding each sample must leave the training process's generators alone, as it does in a worker."""
-        return randomness.preserved() if self.settings.options.seed_per_sample else contextlib.nullcontext()
+        return randomness.preserved() if self.settings.options.seed_per_sample else _AS_THEY_ARE
 
     @contextlib.contextmanager
     def _ending_on_failure(self) -> Any:
@@ -140,23 +141,23 @@ class Iterator(chosen.IteratorBase):
     def _fetch_here(self) -> Task | None:
         epoch, fetcher, begun = self.epoch, self.epoch.fetcher, time.perf_counter()
         assert fetcher is not None
-        if not epoch.tasks and (indices := epoch.sampling.draw()) is not END:
-            epoch.tasks.append(Task(indices, None))
         if not epoch.tasks:
-            return None
+            if (indices := epoch.sampling.draw()) is END:
+                return None
+            epoch.tasks.append(Task(indices, None))
         # It stays listed until it is done, so that a state saved after Ctrl-C includes it.
-        task = Task(epoch.tasks[0].indices, None, worker.BATCH)
+        task = epoch.tasks[0]
         try:
             with self._own_generators():
-                task.value = fetcher.fetch(epoch.key, task.indices)
+                value, kind = fetcher.fetch(epoch.key, task.indices), worker.BATCH
         except (Emptied, Exhausted) as end:
-            task.kind = worker.EMPTIED if isinstance(end, Emptied) else worker.EXHAUSTED
+            value, kind = None, worker.EMPTIED if isinstance(end, Emptied) else worker.EXHAUSTED
         except Exception as error:
             epoch.tasks.popleft()
             error.add_note(f"The DataLoader was {activity(fetcher.doing)}.")
             raise
         epoch.tasks.popleft()
-        task.skipped = fetcher.skipped
+        task.kind, task.value, task.skipped = kind, value, fetcher.skipped
         self.stats.add(time.perf_counter() - begun - fetcher.collate_seconds, fetcher.collate_seconds, 0)
         if task.kind == worker.EXHAUSTED:
             self.stats.skipped_samples += task.skipped
@@ -232,9 +233,11 @@ class Iterator(chosen.IteratorBase):
         self.last_check = time.perf_counter()
 
     def _deliver(self, task: Task) -> Any:
+        if self.pinning_gpu is None:
+            return task.value
         transfer, begun = self.transfer, time.perf_counter()
         if transfer is None:
-            batch = task.value if self.pinning_gpu is None else chosen.pin(task.value)
+            batch = chosen.pin(task.value)
         else:
             batch = transfer.finish(task.value if task.is_arriving else transfer.start(task.value))
             self._look_ahead(transfer)

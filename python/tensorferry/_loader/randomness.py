@@ -118,5 +118,5 @@ def seed_from(seed: int, epoch: int, key: object) -> None:
 
 def load_all() -> None:
     """NumPy imports its global generator on first use, which would be too late to seed it."""
-    if sys.modules.get("numpy"):
+    if "numpy.random" not in sys.modules and sys.modules.get("numpy"):
         import numpy.random  # noqa: F401

@@ -56,8 +56,10 @@ class Sources:
         # Frameworks wrap samplers in samplers.
         self.chain = [sampler]
         for each in self.chain:
-            inner = (getattr(each, name, None) for name in ("batch_sampler", "sampler", "_sampler"))
-            self.chain += [new for new in inner if new is not None and not any(new is old for old in self.chain)]
+            for name in ("batch_sampler", "sampler", "_sampler"):
+                if (inner := getattr(each, name, None)) is not None and id(inner) not in map(id, self.chain):
+                    self.chain.append(inner)
+        self.stateful = [each for each in self.chain if is_stateful(each)]
         generators = [generator, *(getattr(each, "generator", None) for each in self.chain)]
         usable = (each for each in generators if hasattr(each, "manual_seed") or hasattr(each, "bit_generator"))
         self.generators = list({id(each): each for each in usable}.values())
@@ -75,7 +77,7 @@ class Sources:
     def own_states(self) -> list[Any]:
         """None for a sampler that has no state to give yet: loading must not fail for a checkpoint's sake."""
         states: list[Any] = []
-        for each in filter(is_stateful, self.chain):
+        for each in self.stateful:
             states.append(None)
             with suppress(Exception):
                 states[-1] = copy.deepcopy(each.state_dict())
@@ -85,11 +87,11 @@ class Sources:
         return {"generators": [randomness.state_of(each) for each in self.generators], "own": self.own_states()}
 
     def check(self, state: dict[str, Any]) -> None:
-        if (sum(map(is_stateful, self.chain)), len(self.generators)) != (len(state["own"]), len(state["generators"])):
+        if (len(self.stateful), len(self.generators)) != (len(state["own"]), len(state["generators"])):
             raise ValueError("cannot resume: the state was saved by a loader with another sampler or generator")
 
     def restore(self, state: dict[str, Any]) -> None:
-        for each, own in zip(filter(is_stateful, self.chain), state["own"], strict=True):
+        for each, own in zip(self.stateful, state["own"], strict=True):
             if own is not None:
                 each.load_state_dict(copy.deepcopy(own))
         self.restore_generators(state)
@@ -129,6 +131,10 @@ class Sampling:
         self.iterator = _Batches(sampler) if type(sampler) is chosen.BatchSampler else iter(sampler)
 
     def start(self) -> None:
+        if type(self.sources.sampler) is chosen.BatchSampler:
+            # It touches nothing before its first draw.
+            self.origins = []
+            return self._iter()
         with self._generators():
             self.origins = [self._origin()]
             self._iter()
@@ -144,7 +150,8 @@ class Sampling:
 
     def _draw(self) -> Any:
         if self.drawn == 0:
-            self.origins[1:] = [self._origin()]
+            origin = self._origin()
+            self.origins = [*(self.origins[:1] or [origin]), origin]
         indices = next(self.iterator, END)
         if indices is END:
             self.is_exhausted = True
@@ -152,7 +159,7 @@ class Sampling:
         self.drawn, self.checksum = self.drawn + 1, _checksum(indices, self.checksum)
         # A sampler that has ended may have reset its state for the next epoch.
         self.is_exhausted = isinstance(self.iterator, _Batches) and self.iterator.has_ended
-        if self.drawn == 1:
+        if self.drawn == 1 and self.sources.stateful:
             self.after_first_draw = _fingerprint(self.sources.own_states())
         return indices
 
@@ -166,12 +173,13 @@ class Sampling:
             if self.drawn and not self.is_exhausted
             else []
         )
-        has_moved = self.drawn > 1 and _fingerprint(self.sources.own_states()) != self.after_first_draw
+        own = self.sources.own_states() if self.drawn > 1 else []
+        has_moved = bool(own) and _fingerprint(own) != self.after_first_draw
         return {
             "drawn": self.drawn,
             "checksum": self.checksum,
             "exhausted": self.is_exhausted,
-            "origins": list(self.origins),
+            "origins": list(self.origins) if self.origins or self.drawn or self.is_exhausted else [self._origin()],
             "has_position": bool(iterators) or has_moved,
             "iterators": iterators,
             "private": self.private,

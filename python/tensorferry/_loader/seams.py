@@ -9,6 +9,7 @@ import functools
 import random
 import threading
 import warnings
+from array import array
 from collections.abc import Callable
 from typing import Any
 
@@ -59,10 +60,13 @@ def describe(loader: Any) -> tuple[bool, Any, int | None]:
     return is_iterable, loader._index_sampler, loader._IterableDataset_len_called
 
 
+_NOT_PROFILED = contextlib.nullcontext()
+
+
 def profiled() -> contextlib.AbstractContextManager[Any]:
     if torch.autograd._profiler_enabled():
         return torch.autograd.profiler.record_function("enumerate(DataLoader)#tensorferry.__next__")
-    return contextlib.nullcontext()
+    return _NOT_PROFILED
 
 
 def rank() -> int:
@@ -171,6 +175,12 @@ def _containers(claimed: tuple[Any, ...]) -> set[type]:
 
 def _walk(samples: Any, entries: Any, containers: set[type]) -> Any:
     kind = type(samples[0])
+    if kind is int and entries.get(int) is collate.collate_int_fn and set(map(type, samples)) == {int}:
+        # `torch.tensor` takes three times as long. It is left to complain of a number that is too large.
+        try:
+            return torch.asarray(array("q", samples), dtype=torch.int64, copy=True)
+        except OverflowError:
+            pass
     if kind in entries:
         return entries[kind](samples, collate_fn_map=entries)
     if kind is dict and kind in containers:

@@ -6,6 +6,7 @@ worker could not import, such as lambdas and a notebook's, travel by value.
 """
 
 import ast
+import ctypes
 import functools
 import io
 import pickle
@@ -24,6 +25,8 @@ from .. import _libraries, _native, _pickling, _tensor
 from .._native import Tensor
 
 _ALIGN = 64
+# An instance is shared memory if `multiprocessing` made it.
+_CTYPES = (ctypes.Array, ctypes.Structure, ctypes.Union, ctypes._SimpleCData)
 # The classes that have been sent by value, by id, so that instances in batches come back as theirs.
 _sent_classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
 # In a worker, keeps those classes' ids from being reused.
@@ -70,9 +73,9 @@ def _is_importable_from_main(obj: Any) -> bool:
 
 def _must_be_inherited(obj: object) -> bool:
     """Locks, values, queues and the like, which `multiprocessing` pickles only for a child that it is starting."""
-    owners = (getattr(obj, "_wrapper", None) if type(obj).__module__.startswith(("ctypes", "multi")) else None, obj)
-    classes = (cls for owner in owners for cls in type(owner).__mro__)
-    return any(str(cls.__module__).startswith("multiprocessing.") or cls is socket.socket for cls in classes)
+    if isinstance(obj, _CTYPES):
+        return "_wrapper" in getattr(obj, "__dict__", ())
+    return any(str(cls.__module__).startswith("multiprocessing.") or cls is socket.socket for cls in type(obj).__mro__)
 
 
 def _apart(kind: str, index: int) -> None:
@@ -94,7 +97,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             if isinstance(obj, type) and reduced is not NotImplemented:
                 self.classes[id(obj)] = obj
             return reduced
-        if type(obj) not in self.is_inherited or type(obj).__module__ == "ctypes":
+        if type(obj) not in self.is_inherited or isinstance(obj, _CTYPES):
             self.is_inherited[type(obj)] = _must_be_inherited(obj)
         kind = "inherited" if self.is_inherited[type(obj)] else "references" if _goes_by_reference(obj) else None
         if kind is None:

@@ -7,11 +7,12 @@ use pyo3::{IntoPyObjectExt, intern};
 use smallvec::SmallVec;
 use tensorferry::Item;
 
+use super::instances::{self, Mould};
 use super::{MAX_DEPTH, keys, tag};
 use crate::libraries::numpy;
 use crate::libraries::torch::Torch;
 use crate::queue::Queue;
-use crate::runtime::hook;
+use crate::runtime::{hook, uncollected};
 use crate::tensor::Tensor;
 use crate::ticket::Handle;
 
@@ -23,6 +24,7 @@ struct Decoder<'a, 'py, I> {
     rest: &'a [u8],
     items: I,
     deliver: Option<Deliver<'a>>,
+    may_unpickle: bool,
     /// An entry is empty while its value is being built.
     memo: SmallVec<[Option<Bound<'py, PyAny>>; 16]>,
 }
@@ -39,14 +41,13 @@ pub fn decode<'py>(
     deliver: Option<Deliver<'_>>,
 ) -> PyResult<Bound<'py, PyAny>> {
     let pickled = body.strip_prefix(&[tag::PICKLE]);
-    let mut decoder = Decoder { py, rest: pickled.unwrap_or(body), items, deliver, memo: SmallVec::new() };
-    let value = decoder.value(0)?;
-    match pickled {
-        Some(_) => hook!(py, "pickle", "loads")?
-            .call((PyBytes::new(py, decoder.rest),), Some(&[(intern!(py, "buffers"), value)].into_py_dict(py)?)),
-        None if decoder.rest.is_empty() => Ok(value),
-        None => Err(malformed()),
+    let mut decoder =
+        Decoder { py, rest: pickled.unwrap_or(body), items, deliver, may_unpickle: true, memo: SmallVec::new() };
+    if pickled.is_none() {
+        return decoder.whole();
     }
+    let leaves = [(intern!(py, "buffers"), decoder.value(0)?)].into_py_dict(py)?;
+    hook!(py, "pickle", "loads")?.call((PyBytes::new(py, decoder.rest),), Some(&leaves))
 }
 
 /// As [`decode`], but never unpickles.
@@ -56,10 +57,16 @@ pub fn decode_plain<'py>(
     items: impl Iterator<Item = Item>,
     deliver: Option<Deliver<'_>>,
 ) -> PyResult<Bound<'py, PyAny>> {
-    if body.starts_with(&[tag::PICKLE]) { Err(malformed()) } else { decode(py, body, items, deliver) }
+    Decoder { py, rest: body, items, deliver, may_unpickle: false, memo: SmallVec::new() }.whole()
 }
 
 impl<'a, 'py, I: Iterator<Item = Item>> Decoder<'a, 'py, I> {
+    #[inline]
+    fn whole(&mut self) -> PyResult<Bound<'py, PyAny>> {
+        let value = self.value(0)?;
+        if self.rest.is_empty() { Ok(value) } else { Err(malformed()) }
+    }
+
     #[inline]
     fn array<const N: usize>(&mut self) -> PyResult<[u8; N]> {
         let (bytes, rest) = self.rest.split_first_chunk().ok_or_else(malformed)?;
@@ -127,16 +134,16 @@ impl<'a, 'py, I: Iterator<Item = Item>> Decoder<'a, 'py, I> {
                 for _ in 0..self.index()? {
                     values.push(self.value(depth + 1)?);
                 }
-                PyTuple::new(py, values.drain(..))?.into_any()
+                uncollected(py, || PyTuple::new(py, values.drain(..)))?.into_any()
             }
             tag::LIST => {
-                let list = PyList::empty(py);
+                let list = uncollected(py, || PyList::empty(py));
                 self.remember(slot, &list);
                 (0..self.index()?).try_for_each(|_| list.append(self.value(depth + 1)?))?;
                 list.into_any()
             }
             tag::DICT => {
-                let dict = PyDict::new(py);
+                let dict = uncollected(py, || PyDict::new(py));
                 self.remember(slot, &dict);
                 for _ in 0..self.index()? {
                     dict.set_item(self.word(depth + 1)?, self.word(depth + 1)?)?;
@@ -146,11 +153,22 @@ impl<'a, 'py, I: Iterator<Item = Item>> Decoder<'a, 'py, I> {
             tag::NUMPY => {
                 hook!(py, "numpy", "ndarray")?;
                 let [number] = self.array()?;
-                numpy::build(
-                    Bound::new(py, Tensor::from(self.tensor(false)?))?,
-                    numpy::dtype_of(py, number).ok_or_else(malformed)?,
-                )?
+                let tensor = Tensor::from(self.tensor(false)?);
+                let owner = uncollected(py, || Bound::new(py, tensor))?;
+                numpy::build(owner, numpy::dtype_of(py, number).ok_or_else(malformed)?)?
             }
+            tag::INSTANCE => {
+                let mould = self.value(depth + 1)?.cast_into_exact::<Mould>().map_err(|_| malformed())?;
+                let (object, attributes) = mould.get().begin(py)?;
+                self.remember(slot, &object);
+                for _ in 0..self.index()? {
+                    let name = instances::interned(self.word(depth + 1)?.cast_into_exact().map_err(|_| malformed())?);
+                    attributes.set_item(name, self.word(depth + 1)?)?;
+                }
+                mould.get().finish(&object, &attributes)?;
+                object
+            }
+            tag::CLASS if self.may_unpickle => Mould::unpickle(py, self.bytes()?)?.into_bound_py_any(py)?,
             tag::TYPED => {
                 hook!(py, "tensorferry._plain", "build")?.call1((self.value(depth + 1)?, self.value(depth + 1)?))?
             }

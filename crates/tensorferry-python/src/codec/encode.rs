@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 use tensorferry::Item;
 
-use super::{MAX_DEPTH, tag};
+use super::{MAX_DEPTH, instances, tag};
 use crate::libraries::numpy;
 use crate::libraries::torch::Torch;
 use crate::queue::Queue;
@@ -26,7 +26,8 @@ pub struct Encoded<'py> {
     pub body: Vec<u8>,
     pub items: SmallVec<[Item; 2]>,
     lenders: SmallVec<[Bound<'py, PyAny>; 2]>,
-    /// The objects that may occur again, and the indices of all but the first few.
+    /// The objects that may occur again, and the indices of all but the first few, by address.
+    /// An instance's class is under its address plus one.
     seen: SmallVec<[Bound<'py, PyAny>; FEW]>,
     indices: FxHashMap<usize, usize>,
     /// The tuples and typed values that are still being written, which the decoder could not refer to yet.
@@ -196,14 +197,10 @@ impl<'py> Encoded<'py> {
     }
 
     fn compound(&mut self, object: &Bound<'py, PyAny>, depth: usize) -> Result<(), Stop> {
-        let is_container = object.is_exact_instance_of::<PyDict>()
-            || object.is_exact_instance_of::<PyTuple>()
-            || object.is_exact_instance_of::<PyList>();
-        let Some(remember) = (if depth == 0 && !is_container { Some(0) } else { self.first_sight(object)? }) else {
-            return Ok(());
-        };
+        let Some(remember) = self.first_sight(object)? else { return Ok(()) };
         if let Ok(dict) = object.cast_exact::<PyDict>() {
-            self.dict(dict, remember, depth)
+            self.sized(tag::DICT | remember, dict.len())?;
+            self.entries(dict, depth)
         } else if let Ok(list) = object.cast_exact::<PyList>() {
             // Reading an array can let another thread change the list, which `get_item` then notices.
             let len = list.len();
@@ -226,9 +223,30 @@ impl<'py> Encoded<'py> {
             })?
         {
             Ok(())
+        } else if self.plain.is_none() {
+            self.instance(object, remember, depth)
         } else {
             self.typed(object, remember, depth)
         }
+    }
+
+    fn instance(&mut self, object: &Bound<'py, PyAny>, remember: u8, depth: usize) -> Result<(), Stop> {
+        let key = object.get_type_ptr() as usize + 1;
+        self.body.push(tag::INSTANCE | remember);
+        if let Some(index) = self.indices.get(&key) {
+            self.sized(tag::AGAIN, *index)?;
+        } else {
+            let pickle = instances::pickled_class(object)?.ok_or(Stop::NeedsPickle)?;
+            self.sized(tag::CLASS | tag::REMEMBER, pickle.as_bytes().len())?;
+            self.body.extend_from_slice(pickle.as_bytes());
+            self.indices.insert(key, self.seen.len());
+            // The class itself is not what the decoder remembers here, and must not be found among the seen.
+            self.seen.push(pickle.into_any());
+            self.lenders.push(object.get_type().into_any());
+        }
+        let attributes = instances::attributes(object)?.ok_or(Stop::NeedsPickle)?;
+        self.body.extend_from_slice(&u32::try_from(attributes.len()).map_err(|_| Stop::NeedsPickle)?.to_ne_bytes());
+        self.entries(&attributes, depth)
     }
 
     /// Writes a value that has no tag of its own, where the message cannot be pickled.
@@ -244,9 +262,8 @@ impl<'py> Encoded<'py> {
         Ok(())
     }
 
-    fn dict(&mut self, dict: &Bound<'py, PyDict>, remember: u8, depth: usize) -> Result<(), Stop> {
+    fn entries(&mut self, dict: &Bound<'py, PyDict>, depth: usize) -> Result<(), Stop> {
         let (py, len) = (dict.py(), dict.len());
-        self.sized(tag::DICT | remember, len)?;
         let (mut position, mut key, mut value) = (0, std::ptr::null_mut(), std::ptr::null_mut());
         for _ in 0..len {
             // SAFETY: the references are borrowed, and are owned before any Python code can run.

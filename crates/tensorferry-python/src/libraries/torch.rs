@@ -11,7 +11,7 @@ use pyo3::{ffi, intern};
 use tensorferry::{DType, Device, Tensor, cuda::Stream, pool};
 
 use crate::dlpack;
-use crate::runtime::{Owner, blocking, hook, keep_alive};
+use crate::runtime::{Owner, blocking, hook, keep_alive, uncollected};
 
 pub struct Torch {
     class: Py<PyAny>,
@@ -181,21 +181,22 @@ impl Torch {
             (tensor.is_shared(), (!is_on_gpu).then(|| crate::tensor::Tensor::from(tensor.clone())));
         let build = self.exchange.0.managed_tensor_to_py_object_no_sync.ok_or_else(missing)?;
         let (managed, mut object) = (dlpack::export::<DLManagedTensorVersioned>(tensor, false)?, std::ptr::null_mut());
-        // SAFETY: PyTorch takes over the description, and returns a new reference.
-        let object = unsafe {
-            Bound::from_owned_ptr_or_err(
-                py,
-                if build(managed, &mut object) == 0 { object.cast() } else { std::ptr::null_mut() },
-            )
-        }?;
-        let storage = || object.call_method0(intern!(py, "untyped_storage"));
-        // On the host, PyTorch's own sharing would point the storage elsewhere and release our memory, although
-        // an earlier `.numpy()` may still read it. As an attribute, it lasts as long as the storage.
-        if let Some(owner) = owner {
-            storage()?.setattr(intern!(py, "_tensorferry_memory"), owner)?;
-        }
+        let storage = |object: &Bound<'py, PyAny>| object.call_method0(intern!(py, "untyped_storage"));
+        let object = uncollected(py, || {
+            // SAFETY: PyTorch takes over the description, and returns a new reference.
+            let object = unsafe {
+                let status = build(managed, &mut object);
+                Bound::from_owned_ptr_or_err(py, if status == 0 { object.cast() } else { std::ptr::null_mut() })
+            }?;
+            // On the host, PyTorch's own sharing would point the storage elsewhere and release our memory, although
+            // an earlier `.numpy()` may still read it. As an attribute, it lasts as long as the storage.
+            if let Some(owner) = owner {
+                storage(&object)?.setattr(intern!(py, "_tensorferry_memory"), owner)?;
+            }
+            PyResult::Ok(object)
+        })?;
         if is_shared {
-            hook!(py, "tensorferry._libraries.torch_memory", "mark_shared")?.call1((storage()?,))?;
+            hook!(py, "tensorferry._libraries.torch_memory", "mark_shared")?.call1((storage(&object)?,))?;
         }
         Ok(object)
     }

@@ -93,7 +93,7 @@ pub(super) fn open(
         prepared.landed.push(landing.fill(&blocks.nth(1).ok_or(MALFORMED)?, wait)?);
     }
     let (count, body_len) = (reader.value::<u32>()?, reader.value()?);
-    let mut items = SmallVec::new();
+    let mut items = SmallVec::with_capacity((count as usize).min(reader.0.len()));
     for _ in 0..count {
         items.push(read_item(&mut reader, &mut blocks, prepared, wait)?);
     }

@@ -36,6 +36,10 @@ pub mod tag {
     pub const TYPED: u8 = 15;
     /// One of NumPy's scalars: its type number follows, then its size (u8) and its bytes.
     pub const SCALAR: u8 = 16;
+    /// An ordinary instance: a value for its class follows, then its attributes as a dictionary has its pairs.
+    pub const INSTANCE: u8 = 17;
+    /// The class of such an instance: a length (u32) follows, and its pickle.
+    pub const CLASS: u8 = 18;
     pub const REMEMBER: u8 = 0x80;
 }
 
@@ -188,7 +192,9 @@ impl<I: Iterator<Item = Item>> Decoder<'_, I> {
                     .into()
             }
             tag::TYPED => (self.value(depth + 1)?, self.value(depth + 1)?).0,
-            tag::PICKLE | tag::SCALAR => return Err(not_plain("it is a pickle, or holds one of NumPy's scalars")),
+            tag::PICKLE | tag::SCALAR | tag::INSTANCE => {
+                return Err(not_plain("it holds an object that only Python has"));
+            }
             _ => return Err(MALFORMED),
         };
         if let Some(slot) = slot {

@@ -10,7 +10,7 @@ use crate::os;
 /// From this size, a destination would push more out of the caches than its reader would find there.
 const STREAM_FROM: usize = 8 << 20;
 /// Each thread gets at least this much, which dwarfs the cost of starting it.
-const BYTES_PER_THREAD: usize = 8 << 20;
+const BYTES_PER_THREAD: usize = 2 << 20;
 /// About as many as it takes to fill the memory bus.
 const MAX_THREADS: usize = 4;
 /// A read fault maps this much around it, where a write fault maps one page.
@@ -123,8 +123,12 @@ impl Plan {
                 ([dim], 2) => pick::<2>(*dim, to, from),
                 ([dim], 3) => pick::<3>(*dim, to, from),
                 ([dim], 4) => pick::<4>(*dim, to, from),
+                ([dim], 6) => pick::<6>(*dim, to, from),
                 ([dim], 8) => pick::<8>(*dim, to, from),
+                ([dim], 12) => pick::<12>(*dim, to, from),
                 ([dim], 16) => pick::<16>(*dim, to, from),
+                ([dim], 24) => pick::<24>(*dim, to, from),
+                ([dim], 32) => pick::<32>(*dim, to, from),
                 ([(size, stride), inner @ ..], _) => {
                     (0..*size as isize).fold(to, |to, index| self.walk(inner, to, from.offset(index * stride)))
                 }

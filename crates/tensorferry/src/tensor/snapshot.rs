@@ -1,7 +1,7 @@
 //! Copying tensors into the arena.
 
 use super::caches::prefetch;
-use super::copy::fault_in;
+use super::copy::{fault_in, threads_for};
 use super::{Batch, Device, Direction, Layout, Piece, Plan, Tensor, relay};
 use crate::arena::Group;
 use crate::{Error, Result, Wait};
@@ -113,6 +113,16 @@ impl Tensor {
     /// Joins host tensors of one type and shape along a new first dimension, writing each once.
     /// The row-major result lies in the arena of `group()`, unless it is small enough to travel inside a message.
     pub fn stack(samples: &[Self], group: impl FnOnce() -> Result<Group>, wait: &Wait<'_>) -> Result<Self> {
+        Self::stack_with(samples, false, group, wait)
+    }
+
+    /// As [`Self::stack`]. With `has_idle_cores`, a large batch is written by several threads.
+    pub fn stack_with(
+        samples: &[Self],
+        has_idle_cores: bool,
+        group: impl FnOnce() -> Result<Group>,
+        wait: &Wait<'_>,
+    ) -> Result<Self> {
         let first = samples.first().ok_or_else(|| Error::Invalid("cannot stack no tensors".into()))?;
         let (dtype, shape) = (first.layout().dtype(), first.layout().shape());
         let differs = |sample: &Self| {
@@ -133,6 +143,15 @@ impl Tensor {
             Self::allocate(&group()?, layout, Device::Cpu, wait)?
         };
         let to = batch.data_ptr() as usize;
+        if has_idle_cores && row.nbytes() > SMALL && threads_for(total) > 1 {
+            let mut rows = Batch::default();
+            for (sample, offset) in samples.iter().zip((0..).step_by(row.nbytes())) {
+                rows.add(sample, &row, to + offset, warm.saturating_sub(offset));
+            }
+            // SAFETY: the batch has one row for each sample, and nobody else knows of it.
+            unsafe { rows.execute(wait) };
+            return Ok(batch);
+        }
         // SAFETY: the batch has one row for each sample, and nobody else knows of it.
         detach_if_long(total, wait, || unsafe {
             fault_in(to, total, warm);
