@@ -1,10 +1,27 @@
 """Ordinary map-style datasets. Each sample carries its index in its data, so that a batch can be checked."""
 
+import collections
 import io
+import sys
+import threading
 
 import numpy as np
 import torch
 from PIL import Image
+
+
+_buffers, _choosing = collections.defaultdict(list), threading.Lock()
+
+
+def _recycled(shape, dtype):
+    """An array that nothing else uses any more, if there is one. Faulting in a new one takes longer than filling it."""
+    with _choosing:
+        buffers = _buffers[shape, dtype]
+        for index in range(len(buffers)):
+            if sys.getrefcount(buffers[index]) == 2:
+                return buffers[index]
+        buffers.append(np.empty(shape, dtype))
+        return buffers[-1]
 
 
 class Images:
@@ -24,7 +41,8 @@ class Images:
     @staticmethod
     def collate(samples):
         images, labels = zip(*samples, strict=True)
-        return torch.stack(images), torch.tensor(labels)
+        batch = torch.from_numpy(_recycled((len(images), *images[0].shape), images[0].numpy().dtype))
+        return torch.stack(images, out=batch), torch.tensor(labels)
 
     @staticmethod
     def check(batch):

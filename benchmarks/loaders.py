@@ -166,7 +166,7 @@ def loader(name, make_dataset, size, workers, device, target, against=(), rewarm
 
 
 ON_CPU = [
-    loader("Loader, 256x3x224x224 uint8, 2 workers", lambda: Images(2048, 40 * 256), 256, 2, "cpu", 2),
+    loader("Loader, 256x3x224x224 uint8, 2 workers", lambda: Images(2048, 40 * 256), 256, 2, "cpu", 2, rewarms=True),
     loader("Loader, dicts of 512 tokens, 2 workers", lambda: Tokens(1000 * 32), 32, 2, "cpu", 2),
     loader("Loader, JPEG decode, 2 workers", lambda: Jpegs(40 * 32), 32, 2, "cpu", 0.95, ("decoding alone",)),
 ]

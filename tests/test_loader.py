@@ -158,7 +158,7 @@ def test_a_batch_is_collated_in_the_arena_and_is_not_copied_again(make, workers)
         return (batch := default_collate(samples)), in_use(), batch.is_shared()
 
     loader = ferry.DataLoader(
-        Samples(lambda _: make(1 << 16), 4), batch_size=4, num_workers=workers, collate_fn=collate
+        Samples(lambda _: make(1 << 19), 4), batch_size=4, num_workers=workers, collate_fn=collate
     )
     ((batch, bytes_when_made, in_dev_shm),) = loader
     assert bytes_when_made // batch.nbytes == 1 and in_use() == batch.nbytes and not in_dev_shm

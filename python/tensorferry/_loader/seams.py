@@ -133,8 +133,8 @@ class _Collating(threading.local):
 
 
 collating = _Collating()
-# Up to these many bytes of tensors that stay where they are, PyTorch's allocator is warm and its stacking is faster.
-_SMALL_BATCH = 256 << 10
+# Below these many bytes of tensors that stay where they are, PyTorch's allocator is warm and its stacking is faster.
+_SMALL_BATCH = 8 << 20
 
 
 def _natively(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -142,7 +142,7 @@ def _natively(original: Callable[..., Any]) -> Callable[..., Any]:
         collator, first, is_worker = collating.collator, batch[0], worker._worker_info is not None
         # PyTorch's entry for NumPy arrays hands them to the one for tensors, which may be a user's.
         if collator is not None and (collate_fn_map or {}).get(torch.Tensor) is _ENTRIES[torch.Tensor]:
-            is_small = type(first) is torch.Tensor and len(batch) * first.numel() * first.itemsize <= _SMALL_BATCH
+            is_small = type(first) is torch.Tensor and len(batch) * first.numel() * first.itemsize < _SMALL_BATCH
             # Outside a worker, PyTorch keeps the samples' memory format.
             if (is_worker or collator.pins or not is_small) and (stacked := collator.stack(batch, is_worker)):
                 return stacked.torch()
