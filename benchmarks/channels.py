@@ -178,6 +178,25 @@ class Iceoryx:
         return receive
 
 
+class NoTransport:
+    """The limit of a GPU round trip: each side reads the tensor that it has made itself, and passes on only that number."""
+
+    def __init__(self, payload, depth):
+        self.number, self.payload = SPAWN.RawValue("q"), payload
+
+    def sender(self):
+        return lambda message: setattr(self.number, "value", self.payload.read(message))
+
+    def receiver(self):
+        def receive():
+            while not (number := self.number.value):
+                pass
+            self.number.value = 0
+            return number
+
+        return receive
+
+
 CHANNELS = {
     OURS: Ferry,
     "PyTorch": Torch,
@@ -186,3 +205,4 @@ CHANNELS = {
     "faster-fifo": FasterFifo,
     "dejaq": Dejaq,
 }
+LIMITS = {"no transport": NoTransport}

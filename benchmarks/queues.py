@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from . import payloads
-from .channels import CHANNELS, SPAWN
+from .channels import CHANNELS, LIMITS, SPAWN
 from .payloads import GIB, KIB, MIB
 from .race import OURS, Contender, Workload, timed
 
@@ -154,7 +154,7 @@ def spdl(payload, depth):
 @contextlib.contextmanager
 def lines(payload, peers, depth, is_round_trip, others):
     """`others` are further payloads that we send, by the name that they race under."""
-    kinds = {name: (CHANNELS[name], payload) for name in peers if name in CHANNELS}
+    kinds = {name: (kind, payload) for name, kind in (CHANNELS | LIMITS).items() if name in peers}
     kinds |= {name: (CHANNELS[OURS], other) for name, other in others.items()}
     channels = {name: (kind(load, depth), is_round_trip and kind(load, depth)) for name, (kind, load) in kinds.items()}
     (control, far), clock = SPAWN.Pipe(), SPAWN.RawArray("d", 2)
@@ -179,7 +179,7 @@ def lines(payload, peers, depth, is_round_trip, others):
 
 def queue(name, payload, peers, target=1, against=(), depth=4, is_round_trip=False, others=None):
     setup = functools.partial(lines, payload, (OURS, *peers), depth, is_round_trip, others or {})
-    return Workload(name, setup, target, against, ignored=("memcpy",))
+    return Workload(name, setup, target, against, ignored=("memcpy", *LIMITS))
 
 
 ALL, TORCH = (*EVERY_PEER, "SPDL"), ("PyTorch",)
@@ -212,5 +212,5 @@ ON_GPU = [
     queue("CUDA queue, 300 x 256 KiB", payloads.on_gpu(256 * KIB, 300), TORCH, 20),
     queue("CUDA queue, 1 MiB, maxsize=4, waiting for each read", payloads.on_gpu(MIB, waits=True), TORCH),
     queue("CUDA queue, 1 MiB, maxsize=64, waiting for each read", payloads.on_gpu(MIB, waits=True), TORCH, depth=64),
-    queue("CUDA round trip, 4 KiB", payloads.on_gpu(4 * KIB), TORCH, 4, is_round_trip=True),
+    queue("CUDA round trip, 4 KiB", payloads.on_gpu(4 * KIB), (*TORCH, *LIMITS), 4, is_round_trip=True),
 ]

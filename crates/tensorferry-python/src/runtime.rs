@@ -99,7 +99,8 @@ impl Drop for Collect {
 
         // SAFETY: neither function needs the GIL.
         if unsafe {
-            pyo3::ffi::Py_IsInitialized() != 0
+            !SCHEDULED.load(SeqCst)
+                && pyo3::ffi::Py_IsInitialized() != 0
                 && !SCHEDULED.swap(true, SeqCst)
                 && pyo3::ffi::Py_AddPendingCall(Some(collect), std::ptr::null_mut()) != 0
         } {

@@ -81,6 +81,8 @@ def settle_worker() -> None:
     signal.signal(signal.SIGINT, lambda *_: None)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+    # glibc gives back a batch's samples, and faults the next ones in, until it has once freed a block this large.
+    bytes(31 << 20)
 
 
 class StackLine:

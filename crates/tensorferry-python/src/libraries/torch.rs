@@ -16,6 +16,7 @@ use crate::runtime::{Owner, blocking, hook, keep_alive, uncollected};
 pub struct Torch {
     class: Py<PyAny>,
     exchange: Exchange,
+    untyped_storage: Py<PyAny>,
     /// Methods of a tensor that are true when its bytes are not the whole story.
     is_neg: Py<PyAny>,
     is_conj: Py<PyAny>,
@@ -74,6 +75,7 @@ impl Torch {
         let method = |name: &str| class.getattr(name).map(Bound::unbind);
         let (is_neg, is_conj, has_names) = (method("is_neg")?, method("is_conj")?, method("has_names").ok());
         Ok(Self {
+            untyped_storage: method("untyped_storage")?,
             class: class.unbind(),
             exchange: Exchange(table),
             is_neg,
@@ -126,7 +128,7 @@ impl Torch {
     #[inline]
     pub fn read<'py>(&self, object: &Bound<'py, PyAny>, keep: bool) -> PyResult<Option<(Tensor, Bound<'py, PyAny>)>> {
         let py = object.py();
-        let Ok(storage) = object.call_method0(intern!(py, "untyped_storage")) else { return Ok(None) };
+        let Ok(storage) = call(&self.untyped_storage, object) else { return Ok(None) };
         let owner = |kind| if keep || kind == DLDeviceType::CUDA { keep_alive(&storage) } else { None };
         let Some(mut tensor) = self.borrow(object, owner)? else { return Ok(None) };
         if let Device::Cuda(index) = tensor.device() {
@@ -181,7 +183,7 @@ impl Torch {
             (tensor.is_shared(), (!is_on_gpu).then(|| crate::tensor::Tensor::from(tensor.clone())));
         let build = self.exchange.0.managed_tensor_to_py_object_no_sync.ok_or_else(missing)?;
         let (managed, mut object) = (dlpack::export::<DLManagedTensorVersioned>(tensor, false)?, std::ptr::null_mut());
-        let storage = |object: &Bound<'py, PyAny>| object.call_method0(intern!(py, "untyped_storage"));
+        let storage = |object: &Bound<'py, PyAny>| call(&self.untyped_storage, object);
         let object = uncollected(py, || {
             // SAFETY: PyTorch takes over the description, and returns a new reference.
             let object = unsafe {
@@ -204,13 +206,18 @@ impl Torch {
 
 /// Under the stable ABI, `call1` would build a tuple, which takes as long as these methods do.
 #[inline]
-fn is_true_of(method: &Py<PyAny>, object: &Bound<'_, PyAny>) -> PyResult<bool> {
+fn call<'py>(method: &Py<PyAny>, object: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
     // SAFETY: both objects are alive, the list ends in a null, and the result is a new reference.
     unsafe {
         let result =
             ffi::PyObject_CallFunctionObjArgs(method.as_ptr(), object.as_ptr(), std::ptr::null_mut::<ffi::PyObject>());
-        Bound::from_owned_ptr_or_err(object.py(), result)?.is_truthy()
+        Bound::from_owned_ptr_or_err(object.py(), result)
     }
+}
+
+#[inline]
+fn is_true_of(method: &Py<PyAny>, object: &Bound<'_, PyAny>) -> PyResult<bool> {
+    call(method, object)?.is_truthy()
 }
 
 fn missing() -> PyErr {

@@ -1,5 +1,6 @@
 //! Allocating blocks, and growing the arena when none fits.
 
+use super::hold::PER_STEP;
 use super::{Group, Hold, Ledger, Span, flight, janitor, loans, parking};
 use crate::cuda::{self, Gpu};
 use crate::error::{During, size};
@@ -56,11 +57,70 @@ impl Group {
             reclaimed = true;
         };
         kill_point("allocated");
-        if warm < len && space.is_host() && self.member.begin(wait).map(|tx| tx.resident() > tx.budget())? {
-            // Free pages that fit nothing must not take the resident size past the budget.
-            self.member.settle(true, wait)?;
+        if warm < len {
+            self.keep_within_budget(space, wait)?;
         }
         Ok(Allocation { span: hold.span(wait)?, hold, warm })
+    }
+
+    /// As [`Self::allocate_on`] for each of `lens`, in few transactions.
+    pub(crate) fn allocate_all(
+        &self,
+        gpu: Option<&'static Gpu>,
+        lens: &[usize],
+        wait: &Wait<'_>,
+    ) -> Result<Vec<Allocation>> {
+        let mut blocks = Vec::with_capacity(lens.len());
+        while let [len, rest @ ..] = &lens[blocks.len()..] {
+            // This one can make room, or say why there is none.
+            let first = self.allocate_on(gpu, *len, wait)?;
+            let (space, mut opened, mut is_cold) = (first.hold.space(), first.hold.segment(), false);
+            blocks.push(first);
+            for ((hold, warm), len) in
+                self.cut_what_fits(space, &rest[..rest.len().min(PER_STEP)], wait)?.into_iter().zip(rest)
+            {
+                let span = hold.span(wait)?;
+                if let Some(gpu) = gpu.filter(|_| hold.segment() != opened) {
+                    opened = hold.segment();
+                    hold.open_to(gpu)?;
+                }
+                is_cold |= warm < *len;
+                blocks.push(Allocation { hold, span, warm });
+            }
+            if is_cold {
+                self.keep_within_budget(space, wait)?;
+            }
+        }
+        Ok(blocks)
+    }
+
+    /// Cuts and holds blocks for as many of the first `lens` as there is room for.
+    fn cut_what_fits(&self, space: Space, lens: &[usize], wait: &Wait<'_>) -> Result<Vec<(Hold, usize)>> {
+        if lens.is_empty() {
+            return Ok(Vec::new());
+        }
+        self.retry(wait, || {
+            Ledger::with(|ledger| {
+                let (seat, tx, mut cut) = (self.member.seat()?, self.try_begin()?, Vec::with_capacity(lens.len()));
+                for units in lens.iter().map_while(|len| units_for(*len).ok()) {
+                    let Ok(extent) = tx.find_extent(space, units) else { break };
+                    // A cut that fails is half made, so all are undone.
+                    let Ok(fresh) = tx.cut(extent, units) else { return Ok(Vec::new()) };
+                    tx.hold(seat, fresh.id);
+                    cut.push(fresh);
+                }
+                tx.commit();
+                Ok(cut.into_iter().map(|fresh| (ledger.adopt(self, fresh.id), fresh.warm)).collect())
+            })
+        })
+    }
+
+    /// Follows a block with new pages. Free pages that fit nothing must not take the resident size past the budget.
+    fn keep_within_budget(&self, space: Space, wait: &Wait<'_>) -> Result<()> {
+        if space.is_host() && self.member.begin(wait).map(|tx| tx.resident() > tx.budget())? {
+            self.member.settle(true, wait)?;
+        }
+        Ok(())
     }
 
     /// Gives `handle` to the keeper, which keeps it open for as long as the block returned lives.

@@ -84,7 +84,7 @@ impl Drop for Block {
         // SAFETY: the field is not used again.
         let hold = unsafe { ManuallyDrop::take(&mut self.hold) };
         if self.span.gpu.is_some() || hold.is_pinned() {
-            parking::park(Box::new(hold), self.span.len);
+            parking::park(hold, self.span.len);
         }
     }
 }

@@ -11,7 +11,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::{Group, Hold};
-use crate::cuda::{Gpu, Stream};
+use crate::cuda::{Bound, Gpu, Stream};
 use crate::os::Guarded;
 use crate::shared::{Fence, FenceState, MemberId, Space};
 use crate::testing::{Mechanism, kill_point, without};
@@ -70,13 +70,8 @@ impl SendFence {
     }
 
     /// Has the stream set the fence after the work queued so far, and keeps `cargo` until then.
-    pub fn launch(&self, cargo: Box<dyn Send>) -> Result<()> {
-        let bound = self.gpu.bind()?;
-        if without(Mechanism::SendFence) {
-            self.shared().set(FenceState::Passed);
-            std::mem::forget(cargo);
-            return Ok(());
-        }
+    pub fn launch(&self, bound: &Bound, cargo: Box<dyn Send>) -> Result<()> {
+        let Some(cargo) = self.unless_removed(cargo) else { return Ok(()) };
         kill_point("queued GPU copies");
         // SAFETY: the flight keeps the pinned block until the stream has written it, or is dead.
         let signalled = unsafe { bound.signal(self.address, FenceState::Passed as u32, self.stream) };
@@ -89,13 +84,19 @@ impl SendFence {
 
     /// Keeps `cargo` until a thread of this process has called [`Self::conclude`].
     pub fn keep(&self, cargo: Box<dyn Send>, wait: &Wait<'_>) -> Result<()> {
-        if without(Mechanism::SendFence) {
-            self.shared().set(FenceState::Passed);
-            std::mem::forget(cargo);
-            return Ok(());
-        }
+        let Some(cargo) = self.unless_removed(cargo) else { return Ok(()) };
         self.take_off(cargo);
         if EXITING.load(Relaxed) { land_all(&wait.unlimited()) } else { Ok(()) }
+    }
+
+    /// Gives `cargo` back, except in a test that removes the fence.
+    fn unless_removed(&self, cargo: Box<dyn Send>) -> Option<Box<dyn Send>> {
+        if !without(Mechanism::SendFence) {
+            return Some(cargo);
+        }
+        self.shared().set(FenceState::Passed);
+        std::mem::forget(cargo);
+        None
     }
 
     fn take_off(&self, cargo: Box<dyn Send>) {

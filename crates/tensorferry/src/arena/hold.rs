@@ -13,11 +13,14 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::{Group, Span, Stall};
 use crate::os::{self, Guarded};
-use crate::shared::{Id, Space};
+use crate::shared::{Id, Kind, NONE, Space};
 use crate::{Result, Wait};
 
 /// How long a destructor waits for the group's lock before it leaves the release to a later call.
 const PATIENCE: Duration = Duration::from_millis(100);
+
+/// How many blocks one transaction allocates or releases.
+pub(super) const PER_STEP: usize = 64;
 
 type Key = (usize, Id);
 
@@ -43,6 +46,10 @@ pub(crate) struct Hold {
     pub id: Id,
     fork_depth: u32,
 }
+
+/// Holds that are let go of together, which takes the locks once for many.
+#[derive(Default)]
+pub(crate) struct Holds(pub Vec<Hold>);
 
 impl Ledger {
     pub fn with<T>(work: impl FnOnce(&mut Self) -> T) -> T {
@@ -74,6 +81,25 @@ impl Ledger {
         // Under the group's lock, because a release that is not committed may be undone.
         let is_only = || hold.group.control().references(hold.id) == 1;
         is_last_here && is_only() && hold.group.try_begin().is_ok_and(|_tx| is_only())
+    }
+
+    /// Ends those of `holds` that are on plain blocks of the first one's group, unless its lock is busy. They then name no block.
+    fn end_all(&mut self, holds: &mut [Hold]) {
+        let group = holds[0].group.clone();
+        let (Ok(seat), Ok(tx)) = (group.member.seat(), group.try_begin()) else { return };
+        for hold in holds.iter_mut().filter(|hold| hold.group == group) {
+            let Entry::Occupied(mut count) = self.counts.entry((group.key(), hold.id)) else { continue };
+            if count.get().fork_depth != hold.fork_depth || !tx.descriptor(hold.id).is(Kind::Block) {
+                continue;
+            }
+            count.get_mut().holds -= 1;
+            // A plain block has no claims, so one call releases it.
+            if count.get().holds == 0 && tx.release(seat, hold.id) {
+                count.remove();
+            }
+            hold.id = NONE;
+        }
+        tx.commit();
     }
 
     /// Releases the block if nothing holds it. It fails if the group's lock stays busy.
@@ -136,9 +162,20 @@ impl Clone for Hold {
     }
 }
 
+impl Drop for Holds {
+    fn drop(&mut self) {
+        for holds in self.0.chunks_mut(PER_STEP).filter(|holds| holds.len() > 1) {
+            Ledger::with(|ledger| ledger.end_all(holds));
+        }
+    }
+}
+
 impl Drop for Hold {
     fn drop(&mut self) {
         let (group, id) = (&self.group, self.id);
+        if id == NONE {
+            return;
+        }
         let released = Ledger::with(|ledger| {
             let count = ledger.counts.get_mut(&(group.key(), id)).filter(|count| count.fork_depth == self.fork_depth);
             let Some(count) = count else { return true };

@@ -188,8 +188,10 @@ impl Hold {
 
     /// Maps the block's segment, without a context on the GPU that it is on if `user` can reach that.
     pub fn map_for(&self, user: Option<&'static Gpu>, wait: &Wait<'_>) -> Result<Span> {
-        if let Err(Stall::Unmapped(segment)) = self.group.span(self.id) {
-            self.group.map(segment, user, wait)?;
+        match self.group.span(self.id) {
+            Ok(span) => return Ok(span),
+            Err(Stall::Unmapped(segment)) => self.group.map(segment, user, wait)?,
+            Err(_) => {}
         }
         self.span(wait)
     }

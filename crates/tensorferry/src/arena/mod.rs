@@ -24,7 +24,7 @@ pub(crate) use flight::SendFence;
 pub use flight::finish_sends;
 pub use group::Group;
 pub(crate) use group::Stall;
-pub(crate) use hold::{Hold, Ledger};
+pub(crate) use hold::{Hold, Holds, Ledger};
 pub(crate) use mapping::Span;
 pub(crate) use private::{Exposed, PrivateBlock};
 pub use stats::{Stats, stats, trim};

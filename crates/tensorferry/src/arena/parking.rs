@@ -6,10 +6,12 @@
 //! us, and only while nobody captures. It is polled and never waited for: it covers kernels that
 //! may be waiting for this very thread.
 
+use std::cell::Cell;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::{Duration, Instant};
 
+use super::{Hold, Holds};
 use crate::cuda::{self, Gpu};
 use crate::os::Guarded;
 use crate::testing::{Mechanism, without};
@@ -19,6 +21,8 @@ use crate::{Wait, wait};
 pub(super) const PATIENCE: Duration = Duration::from_secs(1);
 /// A mark costs as much as a small message, so small batches get one this often at most.
 const MARK_PERIOD: Duration = Duration::from_millis(1);
+/// Asking whether a mark has passed costs a tenth of that, so a thread does so this often at most for them.
+const LOOK_PERIOD: Duration = Duration::from_micros(100);
 /// This many bytes are marked at once, even on a driver that can only do so by synchronising.
 const LARGE_BATCH: usize = 64 << 20;
 /// How long an idle GPU takes to pass a mark, and how often calls check whether it is idle.
@@ -27,8 +31,15 @@ const IDLE_CHECK: Duration = Duration::from_millis(100);
 
 #[derive(Default)]
 struct Batch {
-    holds: Vec<Box<dyn Send>>,
+    holds: Holds,
+    private: Vec<Box<dyn Send>>,
     bytes: usize,
+}
+
+impl Batch {
+    fn is_empty(&self) -> bool {
+        self.holds.0.is_empty() && self.private.is_empty()
+    }
 }
 
 struct Parking {
@@ -40,7 +51,7 @@ struct Parking {
     marked_at: Option<Instant>,
 }
 
-const EMPTY: Batch = Batch { holds: Vec::new(), bytes: 0 };
+const EMPTY: Batch = Batch { holds: Holds(Vec::new()), private: Vec::new(), bytes: 0 };
 static PARKING: Guarded<Parking> = Guarded::new(Parking::new());
 type Retired = (Vec<Box<dyn Send>>, Option<Instant>);
 /// What is to be freed once the GPUs are idle, and when the GPUs were last found busy.
@@ -48,10 +59,19 @@ static RETIRED: Guarded<Retired> = Guarded::new((Vec::new(), None));
 static ANY_RETIRED: AtomicBool = AtomicBool::new(false);
 static BYTES: AtomicUsize = AtomicUsize::new(0);
 
-pub(super) fn park(hold: Box<dyn Send>, bytes: usize) {
+pub(super) fn park(hold: Hold, bytes: usize) {
+    add(bytes, |batch| batch.holds.0.push(hold));
+}
+
+/// Parks GPU memory that is outside the arena.
+pub(super) fn park_private(block: Box<dyn Send>, bytes: usize) {
+    add(bytes, |batch| batch.private.push(block));
+}
+
+fn add(bytes: usize, keep: impl FnOnce(&mut Batch)) {
     if Gpu::in_use() && !without(Mechanism::ReleaseFence) {
         PARKING.with(|parking| {
-            parking.fresh.holds.push(hold);
+            keep(&mut parking.fresh);
             parking.fresh.bytes += bytes;
             BYTES.fetch_add(bytes, Relaxed);
         });
@@ -97,12 +117,19 @@ pub(super) fn bytes() -> usize {
 /// Releases the blocks whose mark has passed, and marks the rest.
 #[inline]
 pub(super) fn drain(wait: &Wait<'_>) {
-    if bytes() != 0 {
+    if bytes() != 0 && is_worth_a_look() {
         wait.detached(|| advance(false));
     }
     if ANY_RETIRED.load(Relaxed) {
         wait.detached(|| free_if_idle(IDLE_MARK, false));
     }
+}
+
+fn is_worth_a_look() -> bool {
+    thread_local!(static LOOKED_AT: Cell<Option<Instant>> = const { Cell::new(None) });
+    let now = Instant::now();
+    let is_due = bytes() >= LARGE_BATCH || LOOKED_AT.get().is_none_or(|then| now - then > LOOK_PERIOD);
+    is_due.then(|| LOOKED_AT.set(Some(now))).is_some()
 }
 
 /// Drains for up to `limit`, or until nothing is parked.
@@ -134,12 +161,12 @@ fn step(mark: impl FnOnce(&mut Parking)) -> bool {
             return (EMPTY, true);
         }
         let free = std::mem::take(&mut parking.marked);
-        if !parking.fresh.holds.is_empty() {
+        if !parking.fresh.is_empty() {
             mark(parking);
         }
-        (free, !parking.marked.holds.is_empty())
+        (free, !parking.marked.is_empty())
     });
-    drop(free.holds);
+    drop((free.holds, free.private));
     BYTES.fetch_sub(free.bytes, Relaxed);
     outstanding
 }

@@ -33,7 +33,7 @@ pub fn allocate(index: u32, len: usize, wait: &Wait<'_>) -> Result<usize> {
 /// Gives back what [`allocate`] returned. It is reused once queued work and other processes are done with it.
 pub fn free(address: usize) {
     if let Some((hold, len)) = BLOCKS.with(|blocks| blocks.remove(&address)) {
-        parking::park(Box::new(hold), len);
+        parking::park(hold, len);
     }
 }
 

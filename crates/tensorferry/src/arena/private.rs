@@ -132,7 +132,7 @@ impl Drop for Exposed {
     fn drop(&mut self) {
         let block = self.0.take().expect("dropped once");
         let len = block.len;
-        parking::park(Box::new(block), len);
+        parking::park_private(Box::new(block), len);
     }
 }
 

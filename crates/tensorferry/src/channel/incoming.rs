@@ -27,6 +27,8 @@ pub(super) struct Preparations {
     landings_for: Option<Receipt>,
     /// The tensors of the shipments that have been brought to the GPU.
     landed: Vec<std::vec::IntoIter<Tensor>>,
+    /// The group and the segment of the message's latest GPU tensor.
+    opened: Option<(u128, u32)>,
 }
 
 impl Preparations {
@@ -138,15 +140,19 @@ pub(super) fn read_item(
         tag::TENSOR if hold.space() == Space::HOST || hold.space().is_gpu() => {
             let (layout, placement) = reader.tensor()?;
             let span = hold.map_for(prepared.gpu, wait)?;
-            let block = Block::expose(hold, span);
+            let (segment, block) = ((hold.group.control().name(), hold.segment()), Block::expose(hold, span));
             if placement.shared {
                 block.share();
             }
             let tensor = Tensor::in_block(block, placement.offset, layout)?.read_only_if(placement.read_only);
-            match tensor.device().gpu(wait)? {
-                Some(gpu) => tensor.assume_on(Device::Cuda(gpu.or_peer(prepared.gpu).index), wait).map(Item::Tensor),
-                None => Ok(tensor.into()),
+            let Some(gpu) = tensor.device().gpu(wait)? else { return Ok(tensor.into()) };
+            let device = Device::Cuda(gpu.or_peer(prepared.gpu).index);
+            // Opening a segment asks the driver about every other GPU, and a message's tensors are mostly in a few.
+            if prepared.opened == Some(segment) && device == tensor.device() {
+                return Ok(tensor.into());
             }
+            prepared.opened = Some(segment);
+            tensor.assume_on(device, wait).map(Item::Tensor)
         }
         tag::QUEUE => Queue::over(hold, wait).map(Item::Queue),
         tag::HANDLE => {

@@ -9,6 +9,7 @@ mod message;
 mod outgoing;
 mod publication;
 mod queue;
+mod snapshots;
 mod staging;
 mod ticket;
 #[doc(hidden)]

@@ -5,18 +5,16 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::log::{MAX_RECORD, Record};
+use super::snapshots::Snapshots;
 use super::staging::Shipment;
 use super::wire::{Bytes, Placement, Write, tag};
 use super::{Item, Sending, ticket};
 use crate::arena::{Block, Escort, Group, Hold, SendFence, Stub};
 use crate::cuda::Gpu;
 use crate::shared::{Id, MAX_CLAIMS, Space};
-use crate::tensor::{Batch, Plan, SMALL, Tensor, copy_bytes};
+use crate::tensor::{Plan, SMALL, Tensor, copy_bytes};
 use crate::testing::kill_point;
 use crate::{Error, Result, Wait};
-
-/// The GPU copies behind one fence, and each one's source and destination.
-type Copies = (Batch, Vec<(Tensor, Arc<Hold>)>);
 
 /// A message whose snapshots have been taken, ready to be queued.
 pub(super) struct Outgoing<'a> {
@@ -26,7 +24,7 @@ pub(super) struct Outgoing<'a> {
     /// The end of that, if it is the elements of a small tensor that have not been copied yet.
     borrowed: &'a [u8],
     body: &'a [u8],
-    on_host: Batch,
+    on_host: Snapshots<'a>,
     spilled: bool,
     uses_gpu: bool,
     /// The shipments' blocks, the items' in order, then those that no item names, and a spilled envelope's last.
@@ -35,7 +33,7 @@ pub(super) struct Outgoing<'a> {
     holds: Vec<Arc<dyn Send + Sync>>,
     /// Blocks that no item names.
     extras: Vec<Hold>,
-    fences: Vec<(SendFence, Copies)>,
+    fences: Vec<(SendFence, Snapshots<'a>)>,
     shipments: Vec<Shipment>,
     escorts: Vec<Escort>,
 }
@@ -82,10 +80,12 @@ impl<'a> Outgoing<'a> {
             }
             self.check_claims()?;
         }
-        // SAFETY: the items are alive, the blocks have their packed sizes, and nobody else knows of those.
-        unsafe { self.on_host.execute(wait) };
-        kill_point("copied the tensors");
-        self.finish(wait)
+        let is_inline = self.claims.is_empty() && self.extras.is_empty() && self.shipments.is_empty();
+        if is_inline && self.fences.is_empty() && self.len() <= MAX_RECORD { Ok(()) } else { self.finish(wait) }
+    }
+
+    fn len(&self) -> usize {
+        self.head.len() + self.borrowed.len() + self.body.len()
     }
 
     /// Copies what was to go straight from its tensor into the log, before anything else follows or the sender sleeps.
@@ -142,7 +142,7 @@ impl<'a> Outgoing<'a> {
     /// Adds a tensor that goes by `reference`, or whose snapshot has a block.
     fn add_block(
         &mut self,
-        tensor: &Tensor,
+        tensor: &'a Tensor,
         gpu: Option<&'static Gpu>,
         reference: Option<Arc<Block>>,
         sending: Sending,
@@ -159,19 +159,8 @@ impl<'a> Outgoing<'a> {
         if let Some(block) = reference {
             return self.add_reference(tensor, block, gpu, wait);
         }
-        let packed = tensor.layout().packed();
-        let allocation = self.group.allocate_on(gpu, packed.nbytes(), wait)?;
-        let (address, warm) = (allocation.span.address, allocation.warm);
-        let hold = Arc::new(allocation.into_parts().0);
-        self.head.tensor(&packed, Placement { offset: 0, shared: false, read_only: false });
-        match fence.map(|fence| &mut self.fences[fence].1) {
-            Some((batch, sides)) => {
-                batch.add(tensor, &packed, address, warm);
-                sides.push((tensor.clone(), hold.clone()));
-            }
-            None => self.on_host.add(tensor, &packed, address, warm),
-        }
-        self.claim(hold);
+        self.head.tensor(&tensor.layout().packed(), Placement { offset: 0, shared: false, read_only: false });
+        fence.map_or(&mut self.on_host, |fence| &mut self.fences[fence].1).add(tensor, &mut self.claims);
         Ok(())
     }
 
@@ -248,27 +237,40 @@ impl<'a> Outgoing<'a> {
         }
         gpu.bind()?.refuse_capture(stream)?;
         self.uses_gpu = true;
-        self.fences.push((SendFence::new(self.group, gpu, stream, wait)?, Copies::default()));
+        self.fences.push((SendFence::new(self.group, gpu, stream, wait)?, Snapshots::default()));
         Ok(self.fences.len() - 1)
     }
 
-    /// Queues the GPU copies, now that every block exists, and spills an envelope that is too large for the log.
+    /// Allocates the blocks, makes or queues the copies, and spills an envelope that is too large for the log.
     fn finish(&mut self, wait: &Wait<'_>) -> Result<()> {
+        let mut on_gpus = SmallVec::<[_; 1]>::new();
+        for (fence, snapshots) in std::mem::take(&mut self.fences) {
+            let (batch, blocks) = snapshots.allocate(self.group, Some(fence.gpu), &mut self.claims, wait)?;
+            self.holds.push(blocks.clone());
+            on_gpus.push((fence, batch, Box::new((snapshots.sources(), blocks))));
+        }
+        if !self.on_host.is_empty() {
+            let (batch, blocks) = self.on_host.allocate(self.group, None, &mut self.claims, wait)?;
+            self.holds.push(blocks);
+            // SAFETY: the items are alive, the blocks have their packed sizes, and nobody else knows of those.
+            unsafe { batch.execute(wait) };
+            kill_point("copied the tensors");
+        }
         for (index, shipment) in std::mem::take(&mut self.shipments).into_iter().enumerate() {
             let blocks = shipment.launch(self.group, wait)?;
             self.claims.insert_many(2 * index, blocks.iter().map(|hold| hold.id));
             self.holds.extend(blocks.map(|hold| hold as _));
         }
-        for (fence, (batch, sides)) in std::mem::take(&mut self.fences) {
+        for (fence, batch, sides) in on_gpus {
             wait.detached(|| {
-                let _bound = fence.gpu.bind()?;
+                let bound = fence.gpu.bind()?;
                 // SAFETY: the blocks have the packed sizes, and the launch keeps both sides until the stream is done with them.
-                unsafe { batch.enqueue(fence.gpu, fence.stream) }.and(fence.launch(Box::new(sides)))
+                unsafe { batch.enqueue(&bound, fence.stream) }.and(fence.launch(&bound, sides))
             })?;
             self.claim(fence.hold);
         }
         self.claims.extend(self.extras.iter().map(|hold| hold.id));
-        if self.head.len() + self.borrowed.len() + self.body.len() > MAX_RECORD {
+        if self.len() > MAX_RECORD {
             self.stop_borrowing();
             let (head, body) = (&self.head[..], self.body);
             let allocation = self.group.allocate(Space::HOST, head.len() + body.len(), wait)?;

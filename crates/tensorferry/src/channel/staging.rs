@@ -50,7 +50,7 @@ impl Shipment {
             let bound = gpu.bind()?;
             bound.own_stream()?;
             // SAFETY: the scratch block has room for all. Both sides are kept until the stream is done with them.
-            let queued = unsafe { batch.enqueue(gpu, stream) };
+            let queued = unsafe { batch.enqueue(&bound, stream) };
             queued.and_then(|()| Event::record(gpu, stream)).inspect_err(|_| drop(bound.synchronise(stream)))
         })?;
         let job =

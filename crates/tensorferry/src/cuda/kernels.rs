@@ -90,7 +90,8 @@ impl Bound {
     pub unsafe fn copy_all(&self, copies: &[[usize; 3]], stream: Stream) -> Result<()> {
         let suits = |[to, from, len]: &[usize; 3]| (to | from).is_multiple_of(16) && *len < LONG_COPY;
         let are_many = copies.iter().filter(|copy| suits(copy)).count() >= MANY;
-        let (listed, single): (Vec<_>, Vec<_>) = copies.iter().partition(|copy| are_many && suits(copy));
+        let is_listed = |copy: &[usize; 3]| are_many && suits(copy);
+        let listed: Vec<_> = copies.iter().copied().filter(is_listed).collect();
         // SAFETY: the argument matches the kernel's, and the caller vouches for the memory.
         unsafe {
             for batch in listed.chunks(LIST) {
@@ -100,7 +101,10 @@ impl Bound {
                 let grid = [longest.div_ceil(BYTES_PER_BLOCK).clamp(1, COPY_BLOCKS) as u32, batch.len() as u32];
                 self.launch((&self.gpu.copy_list, COPIES, c"copies"), grid, &mut [(&raw mut list).cast()], stream)?;
             }
-            single.into_iter().try_for_each(|[to, from, len]| self.copy(to, from, len, stream))
+            copies
+                .iter()
+                .filter(|copy| !is_listed(copy))
+                .try_for_each(|&[to, from, len]| self.copy(to, from, len, stream))
         }
     }
 }

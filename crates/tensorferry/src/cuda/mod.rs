@@ -22,7 +22,7 @@ pub use discovery::{
     Description, active_contexts, bound_device, describe, device_count, driver_version, is_initialised,
 };
 pub(crate) use event::Event;
-pub(crate) use gpu::{Gpu, spell};
+pub(crate) use gpu::{Bound, Gpu, spell};
 pub(crate) use memory::{DeviceMapping, DeviceMemory, Pinning, create_memory};
 pub use stream::Stream;
 pub use transport::{Transport, distrusts_ipc};

@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 use super::copy::threads_for;
 use super::snapshot::detach_if_long;
 use super::{Layout, Plan, Tensor};
-use crate::cuda::{Gpu, Stream};
+use crate::cuda::{Bound, Gpu, Stream};
 use crate::{Result, Wait};
 
 /// Copies that are yet to be made, all on the host or all on one GPU.
@@ -20,6 +20,10 @@ pub(crate) struct Batch {
 }
 
 impl Batch {
+    pub fn with_capacity(count: usize) -> Self {
+        Self { copies: SmallVec::with_capacity(count), bytes: 0 }
+    }
+
     /// Adds a copy of `source` to `to`, in the layout `packed`. On the host, the first `warm` bytes there have pages.
     pub fn add(&mut self, source: &Tensor, packed: &Layout, to: usize, warm: usize) {
         if packed.nbytes() > 0 {
@@ -59,12 +63,12 @@ impl Batch {
         });
     }
 
-    /// Queues copies on a stream of `gpu`. Only a batch of one packed tensor may have a side on the host.
+    /// Queues copies on a stream of the bound GPU. Only a batch of one packed tensor may have a side on the host.
     ///
     /// # Safety
     /// As for [`Self::execute`], until the stream has passed them.
-    pub unsafe fn enqueue(&self, gpu: &'static Gpu, stream: Stream) -> Result<()> {
-        let (bound, mut runs) = (gpu.bind()?, SmallVec::<[_; 1]>::new());
+    pub unsafe fn enqueue(&self, bound: &Bound, stream: Stream) -> Result<()> {
+        let mut runs = SmallVec::<[_; 1]>::with_capacity(self.copies.len());
         // SAFETY: the caller's promise.
         unsafe {
             for (plan, to, from, _) in &self.copies {
@@ -86,7 +90,7 @@ impl Batch {
             let bound = gpu.bind()?;
             bound.refuse_capture(stream)?;
             // SAFETY: the caller's promise.
-            unsafe { self.enqueue(gpu, stream) }.and(bound.synchronise(stream))
+            unsafe { self.enqueue(&bound, stream) }.and(bound.synchronise(stream))
         })
     }
 }
