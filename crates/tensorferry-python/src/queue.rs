@@ -86,7 +86,7 @@ impl Queue {
         let (py, queue, timeout) = (obj.py(), self.open()?, limit(block.0, timeout)?);
         let mut message = codec::Encoded::default();
         codec::encode(obj, &mut message)?;
-        if message.items.iter().any(|item| matches!(item, Item::Tensor(tensor) if tensor.device() != Device::Cpu)) {
+        if message.items.iter().any(Item::is_on_gpu) {
             hook!(py, "tensorferry._gpu", "finish_sends_at_exit")?.call0()?;
         }
         let sending = if copy.0 { Sending::Copy } else { Sending::PassOn };

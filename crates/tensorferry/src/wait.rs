@@ -15,6 +15,9 @@ const SLICE: Duration = Duration::from_millis(50);
 /// preempted peer does not make a queue look full or empty. A stopped peer still ends in a timeout.
 const GRACE: Duration = Duration::from_millis(500);
 
+/// Covers a switch between two GPU contexts, which a sleep would overshoot.
+pub(crate) const GPU_SWITCH: Duration = Duration::from_micros(400);
+
 /// Lets an interpreter run other threads during long work, and cancel a wait.
 pub trait Runtime {
     /// Runs `work`, which blocks or copies, exactly once.
@@ -120,10 +123,8 @@ pub(crate) fn spin(limit: Duration, ready: impl Fn() -> bool) -> bool {
 /// Polls `ready` for up to `limit`, for events that wake nobody, such as a write by a GPU.
 /// It oversleeps by an eighth of the time waited, at most.
 pub(crate) fn poll(limit: Duration, ready: impl Fn() -> bool) -> bool {
-    /// Covers a switch between two GPU contexts, which a sleep would overshoot.
-    const SPIN: Duration = Duration::from_micros(400);
     let start = Instant::now();
-    if spin(limit.min(SPIN), &ready) {
+    if spin(limit.min(GPU_SWITCH), &ready) {
         return true;
     }
     while let Some(left) = limit.checked_sub(start.elapsed()) {

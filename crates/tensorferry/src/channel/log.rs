@@ -7,6 +7,8 @@
 //! A record is its length (u32), its number of blocks (u32) and its bytes. The last in a chunk is
 //! a jump, which names the next chunk. Everything here is an attempt: it never sleeps.
 
+use std::sync::atomic::AtomicBool;
+
 use super::incoming::Preparations;
 use crate::arena::{Group, Hold, Ledger, Span, Stall, table_full};
 use crate::shared::{End, Fence, FenceState, Guard, Id, Kind, Lane, MAX_CLAIMS, Position, QueueHeader, Space, Tx};
@@ -81,6 +83,8 @@ pub(super) enum Purpose<'a> {
 pub(super) struct Log {
     pub hold: Hold,
     header: usize,
+    /// Whether the message that this process took last had a tensor on a GPU.
+    pub brought_gpu_tensor: AtomicBool,
 }
 
 fn record_size(len: usize) -> usize {
@@ -95,13 +99,14 @@ impl Log {
         let tx = group.member.begin(wait)?;
         tx.make_queue(hold.id);
         tx.commit();
-        Ok(Self { hold, header: span.address })
+        Ok(Self { hold, header: span.address, brought_gpu_tensor: false.into() })
     }
 
     pub fn over(hold: Hold, wait: &Wait<'_>) -> Result<Self> {
         let is_queue = hold.group.control().descriptor(hold.id).is(Kind::Queue) && hold.space() == Space::QUEUE;
         let span = is_queue.then(|| hold.span(wait)).transpose()?.filter(|span| span.len == FIRST_CHUNK);
-        Ok(Self { header: span.ok_or(Error::Corrupt("a block is not the queue that it is said to be"))?.address, hold })
+        let header = span.ok_or(Error::Corrupt("a block is not the queue that it is said to be"))?.address;
+        Ok(Self { hold, header, brought_gpu_tensor: false.into() })
     }
 
     pub fn header(&self) -> &QueueHeader {

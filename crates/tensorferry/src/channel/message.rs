@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 use super::Queue;
 use crate::arena::{Hold, Span};
 use crate::os::Handle;
-use crate::tensor::Tensor;
+use crate::tensor::{Device, Tensor};
 
 /// Something that travels beside a message's bytes.
 #[derive(Debug)]
@@ -21,6 +21,11 @@ pub enum Item {
 }
 
 impl Item {
+    /// Whether it is a tensor on a GPU.
+    pub fn is_on_gpu(&self) -> bool {
+        matches!(self, Self::Tensor(tensor) if tensor.device() != Device::Cpu)
+    }
+
     /// The tensor, if it is one.
     pub fn into_tensor(self) -> Option<Tensor> {
         if let Self::Tensor(tensor) = self { Some(tensor) } else { None }

@@ -1,6 +1,7 @@
 //! The queue: attempts on its log, and the waits between them.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use super::incoming::Preparations;
@@ -143,8 +144,12 @@ impl Queue {
                     self.0.header().moved(End::Head).notify();
                     return opened;
                 }
-                Found::Nothing => self.sleep(End::Tail, wait, || !self.is_empty())?,
-                Found::Blocks => return self.get_with_blocks(gpu, wait).map(|opened| *message = opened),
+                Found::Nothing => self.await_message(wait)?,
+                Found::Blocks => {
+                    *message = self.get_with_blocks(gpu, wait)?;
+                    self.0.brought_gpu_tensor.store(message.items.iter().any(Item::is_on_gpu), Relaxed);
+                    return Ok(());
+                }
             }
         }
     }
@@ -215,6 +220,16 @@ impl Queue {
         }
         self.0.header().note_passed();
         Ok(())
+    }
+
+    /// After a GPU message, the next is often one switch of the GPU away, and being woken would add half as much again.
+    fn await_message(&self, wait: &Wait<'_>) -> Result<()> {
+        if self.0.brought_gpu_tensor.swap(false, Relaxed) {
+            let limit = wait.slice()?.min(wait::GPU_SWITCH);
+            wait.detached(|| wait::spin(limit, || !self.is_empty()));
+            return Ok(());
+        }
+        self.sleep(End::Tail, wait, || !self.is_empty())
     }
 
     /// Sleeps one slice, or until `end` has moved and made `ready` true.
