@@ -179,7 +179,7 @@ class Iceoryx:
 
 
 class NoTransport:
-    """The limit of a GPU round trip: each side reads the tensor that it has made itself, and passes on only that number."""
+    """The limit of a GPU round trip: each side reads a tensor of its own, and passes on only its number."""
 
     def __init__(self, payload, depth):
         self.number, self.payload = SPAWN.RawValue("q"), payload

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from PIL import Image
 
-
 _buffers, _choosing = collections.defaultdict(list), threading.Lock()
 
 

@@ -16,7 +16,7 @@ use tensorferry::{DType, Device, Layout, Tensor};
 use crate::errors::OrRaise;
 use crate::runtime::{Owner, keep_alive};
 
-/// More dimensions than any library makes, and than a layout takes.
+/// The most dimensions that a layout takes. It is checked before the shape is read.
 const MAX_RANK: i32 = 255;
 
 /// The two kinds of capsule: DLPack 1.x, and the legacy one with no version and no flags.

@@ -2,37 +2,13 @@
 
 use std::ffi::OsString;
 
-use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyDict, PyFrozenSet};
 use tensorferry::{DType, Group};
 
 use crate::errors::OrRaise;
 use crate::runtime::blocking;
-use crate::tensor::{Tensor, parse_device};
-
-/// A dtype by its name, or an opaque one by its size.
-#[derive(FromPyObject, IntoPyObject)]
-pub enum ElementType {
-    Name(String),
-    Size(u32),
-}
-
-impl ElementType {
-    pub fn resolve(self) -> PyResult<DType> {
-        match self {
-            Self::Name(name) => DType::from_name(&name)
-                .ok_or_else(|| PyTypeError::new_err(format!("tensorferry has no dtype {name:?}"))),
-            Self::Size(size) => Ok(DType::Opaque(size)),
-        }
-    }
-}
-
-impl From<DType> for ElementType {
-    fn from(dtype: DType) -> Self {
-        dtype.name().map_or(Self::Size(dtype.size() as u32), |name| Self::Name(name.into()))
-    }
-}
+use crate::tensor::{ElementType, Tensor, parse_device};
 
 #[pyfunction]
 pub fn dtype_names(py: Python<'_>) -> PyResult<Bound<'_, PyFrozenSet>> {

@@ -1,15 +1,37 @@
 //! `tensorferry.Tensor`.
 
-use pyo3::exceptions::PyValueError;
+use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
-use tensorferry::{Device, Group, Wait, cuda::Stream};
+use tensorferry::{DType, Device, Group, Wait, cuda::Stream};
 
 use crate::errors::OrRaise;
-use crate::functions::ElementType;
 use crate::libraries::numpy;
 use crate::runtime::{blocking, hook};
 use crate::{buffer, dlpack};
+
+/// A dtype by its name, or an opaque one by its size.
+#[derive(FromPyObject, IntoPyObject)]
+pub enum ElementType {
+    Name(String),
+    Size(u32),
+}
+
+impl ElementType {
+    pub fn resolve(self) -> PyResult<DType> {
+        match self {
+            Self::Name(name) => DType::from_name(&name)
+                .ok_or_else(|| PyTypeError::new_err(format!("tensorferry has no dtype {name:?}"))),
+            Self::Size(size) => Ok(DType::Opaque(size)),
+        }
+    }
+}
+
+impl From<DType> for ElementType {
+    fn from(dtype: DType) -> Self {
+        dtype.name().map_or(Self::Size(dtype.size() as u32), |name| Self::Name(name.into()))
+    }
+}
 
 /// Memory with a dtype, a shape, strides and a device. It computes nothing: view it with
 /// `numpy()`, `torch()` or any library's `from_dlpack`, none of which copies.

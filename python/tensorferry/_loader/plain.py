@@ -1,4 +1,4 @@
-"""The backend without PyTorch: NumPy batches. It has the names of `seams.py`."""
+"""The backend without PyTorch: NumPy batches. It has those names of `seams.py` that a loader can reach without it."""
 
 import contextlib
 import itertools

@@ -12,9 +12,8 @@ use pyo3::types::{PyDict, PyMemoryView, PyString};
 use tensorferry::{Device, Layout, cuda::Stream};
 
 use crate::errors::OrRaise;
-use crate::functions::ElementType;
 use crate::runtime::{hook, keep_alive};
-use crate::tensor::Tensor;
+use crate::tensor::{ElementType, Tensor};
 use crate::{buffer, dlpack};
 
 /// What `make` builds from the attribute `name` of a module, once someone else has imported that module.
