@@ -87,6 +87,15 @@ class Dynamic(Plain):
         return lambda state: vars(self).update(value="dynamic")
 
 
+class Named(Plain):
+    __slotnames__ = ["kind"]  # noqa: RUF012
+    kind = "of the class"
+
+
+class Masked(Plain):
+    __dict__ = property(lambda self: {})
+
+
 class Listed(list):
     pass
 
@@ -105,7 +114,7 @@ def described(obj):
 
 
 ORDINARY = [Plain, Frozen, Generic, Abstract, Guarded, Outer, Outer.Inner]
-OTHERS = [Slotted, Trimmed, Restored, Reduced, ReducedEx, Made, Dynamic, Generic[int], with_own_reducer]
+OTHERS = [Slotted, Trimmed, Restored, Reduced, ReducedEx, Made, Dynamic, Named, Masked, Generic[int], with_own_reducer]
 OTHERS += [lambda: Listed([1]), lambda: Colour.red, lambda: ValueError(1), lambda: types.SimpleNamespace(value=1)]
 
 
@@ -121,6 +130,11 @@ def test_a_reducer_that_is_registered_later_is_used(table, monkeypatch):
     assert through_queue(Plain()).value == 1
     monkeypatch.setitem(table, Plain, lambda _: (Plain, ("registered",)))
     assert through_queue(Plain()).value == "registered"
+
+
+def test_a_reducer_for_a_metaclass_is_used(monkeypatch):
+    monkeypatch.setitem(ForkingPickler._extra_reducers, abc.ABCMeta, lambda _: (pickle.loads, (pickle.dumps(Plain),)))
+    assert type(through_queue(Abstract())) is Plain
 
 
 def test_the_receivers_class_decides_how_state_is_set(monkeypatch):

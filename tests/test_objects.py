@@ -168,3 +168,31 @@ def test_receiving_leaves_the_collector_as_it_was(is_enabled):
         assert gc.isenabled() == is_enabled
     finally:
         gc.enable()
+
+
+def test_messages_with_cycles_are_collected_in_a_loop_that_makes_no_objects():
+    q, knot, before = ferry.Queue(), {"array": np.ones(4096)}, ferry.stats()["host_bytes_in_use"]
+    knot["itself"] = knot
+    for _ in range(10_000):
+        q.put(knot)
+        q.get()
+    # Asking would start a collection.
+    gc.disable()
+    try:
+        assert ferry.stats()["host_bytes_in_use"] - before < 5000 * knot["array"].nbytes
+    finally:
+        gc.enable()
+
+
+def test_a_torch_function_mode_never_finds_the_collector_paused():
+    import torch
+
+    class Watching(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            seen.append(gc.isenabled())
+            return function(*args, **kwargs or {})
+
+    tensor, seen = torch.ones(2), []
+    with Watching():
+        through_queue(tensor)
+    assert seen and all(seen)

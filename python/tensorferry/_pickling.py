@@ -12,7 +12,7 @@ import inspect
 import io
 import operator
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -68,7 +68,12 @@ def _is_ordinary(cls: type) -> bool:
         return False
     if cls.__basicsize__ != _Ordinary.__basicsize__ or cls.__dictoffset__ != _Ordinary.__dictoffset__:
         return False
-    return all(_ABSENT.isdisjoint(own := vars(base)) and not own.get("__slots__") for base in cls.__mro__[:-1])
+    return all(_adds_nothing(vars(base)) for base in cls.__mro__[:-1])
+
+
+def _adds_nothing(own: Mapping[str, Any]) -> bool:
+    has_usual_dict = "__dict__" not in own or inspect.isgetsetdescriptor(own["__dict__"])
+    return has_usual_dict and _ABSENT.isdisjoint(own) and not own.get("__slots__") and not own.get("__slotnames__")
 
 
 def ordinary_class(obj: object) -> bytes | None:
@@ -76,7 +81,8 @@ def ordinary_class(obj: object) -> bytes | None:
     cls = type(obj)
     if not _is_ordinary(cls) or id(cls) in nameless_classes or _libraries.adapter_for(obj) is not None:
         return None
-    if cls in copyreg.dispatch_table or cls in ForkingPickler._extra_reducers:  # type: ignore[attr-defined]
+    reducers = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
+    if cls in copyreg.dispatch_table or cls in reducers or type(cls) in reducers:
         return None
     try:
         return pickle.dumps(cls)

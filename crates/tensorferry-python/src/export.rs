@@ -8,7 +8,7 @@ use tensorferry::cuda::Stream;
 
 use crate::dlpack;
 use crate::libraries::torch::Torch;
-use crate::runtime::{blocking, hook};
+use crate::runtime::{blocking, hook, let_collector_run};
 use crate::tensor::Tensor;
 
 impl Tensor {
@@ -60,6 +60,7 @@ impl Tensor {
             )));
         }
         let copy_on = (must_copy.is_some() || copy == Some(true)).then(|| self.inner.device());
+        let_collector_run(py);
         Torch::import(py)?.build(py, self.export(py, copy_on, None)?)
     }
 

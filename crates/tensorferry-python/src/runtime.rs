@@ -3,12 +3,13 @@
 use std::any::Any;
 use std::ffi::{c_int, c_void};
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Duration;
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
+use pyo3::types::PySet;
 use tensorferry::{Error, Runtime, Wait};
 
 use crate::errors::to_python;
@@ -42,10 +43,14 @@ impl Runtime for Interpreter<'_> {
     }
 }
 
-/// Runs `make`, which must keep the GIL, with no garbage collection. Python 3.11 would collect every few hundred objects,
-/// and go through the whole heap when many survive, as those of a message being built do.
+/// Calls of [`uncollected`] since the collector last had its turn. The GIL guards it.
+static PAUSES: AtomicUsize = AtomicUsize::new(0);
+
+/// Runs `make`, which must run no Python code, with no garbage collection. Python 3.11 would collect every few hundred
+/// objects, and go through the whole heap when many survive, as those of a message being built do.
 #[inline]
 pub fn uncollected<T>(_py: Python<'_>, make: impl FnOnce() -> T) -> T {
+    PAUSES.store(PAUSES.load(Relaxed) + 1, Relaxed);
     // SAFETY: the GIL is held.
     let was_enabled = unsafe { pyo3::ffi::PyGC_Disable() } != 0;
     let made = make();
@@ -54,6 +59,16 @@ pub fn uncollected<T>(_py: Python<'_>, make: impl FnOnce() -> T) -> T {
         unsafe { pyo3::ffi::PyGC_Enable() };
     }
     made
+}
+
+/// Starts a collection if [`uncollected`] has put one off. Only an allocation does, and the user's loop may have none.
+#[inline]
+pub fn let_collector_run(py: Python<'_>) {
+    if PAUSES.load(Relaxed) >= 32 {
+        PAUSES.store(0, Relaxed);
+        // Unlike lists, tuples and dicts, sets do not come from a free list.
+        drop(PySet::empty(py));
+    }
 }
 
 /// A timeout as Python gives it. One that is too long to count has no limit.

@@ -12,7 +12,7 @@ use super::{MAX_DEPTH, keys, tag};
 use crate::libraries::numpy;
 use crate::libraries::torch::Torch;
 use crate::queue::Queue;
-use crate::runtime::{hook, uncollected};
+use crate::runtime::{hook, let_collector_run, uncollected};
 use crate::tensor::Tensor;
 use crate::ticket::Handle;
 
@@ -63,6 +63,7 @@ pub fn decode_plain<'py>(
 impl<'a, 'py, I: Iterator<Item = Item>> Decoder<'a, 'py, I> {
     #[inline]
     fn whole(&mut self) -> PyResult<Bound<'py, PyAny>> {
+        let_collector_run(self.py);
         let value = self.value(0)?;
         if self.rest.is_empty() { Ok(value) } else { Err(malformed()) }
     }

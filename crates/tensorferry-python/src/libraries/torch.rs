@@ -25,6 +25,8 @@ pub struct Torch {
     dtypes: Vec<(DType, Py<PyAny>)>,
     /// Tells whether a storage is in PyTorch's own shared memory.
     is_shared_by_torch: Py<PyAny>,
+    /// Tells whether a tensor's methods run Python code, as they do under `torch.set_default_device`.
+    is_intercepted: Py<PyAny>,
 }
 
 struct Exchange(&'static DLPackExchangeAPI);
@@ -83,6 +85,7 @@ impl Torch {
             has_names,
             dtypes,
             is_shared_by_torch,
+            is_intercepted: torch.getattr("overrides")?.getattr("has_torch_function_unary")?.unbind(),
         })
     }
 
@@ -184,19 +187,18 @@ impl Torch {
         let build = self.exchange.0.managed_tensor_to_py_object_no_sync.ok_or_else(missing)?;
         let (managed, mut object) = (dlpack::export::<DLManagedTensorVersioned>(tensor, false)?, std::ptr::null_mut());
         let storage = |object: &Bound<'py, PyAny>| call(&self.untyped_storage, object);
-        let object = uncollected(py, || {
-            // SAFETY: PyTorch takes over the description, and returns a new reference.
-            let object = unsafe {
-                let status = build(managed, &mut object);
-                Bound::from_owned_ptr_or_err(py, if status == 0 { object.cast() } else { std::ptr::null_mut() })
-            }?;
-            // On the host, PyTorch's own sharing would point the storage elsewhere and release our memory, although
-            // an earlier `.numpy()` may still read it. As an attribute, it lasts as long as the storage.
-            if let Some(owner) = owner {
-                storage(&object)?.setattr(intern!(py, "_tensorferry_memory"), owner)?;
-            }
-            PyResult::Ok(object)
+        // SAFETY: PyTorch takes over the description, and returns a new reference.
+        let object = uncollected(py, || unsafe {
+            let status = build(managed, &mut object);
+            Bound::from_owned_ptr_or_err(py, if status == 0 { object.cast() } else { std::ptr::null_mut() })
         })?;
+        // On the host, PyTorch's own sharing would point the storage elsewhere and release our memory, although
+        // an earlier `.numpy()` may still read it. As an attribute, it lasts as long as the storage.
+        if let Some(owner) = owner {
+            let name = intern!(py, "_tensorferry_memory");
+            let attach = || storage(&object)?.setattr(name, owner);
+            if is_true_of(&self.is_intercepted, &object)? { attach() } else { uncollected(py, attach) }?;
+        }
         if is_shared {
             hook!(py, "tensorferry._libraries.torch_memory", "mark_shared")?.call1((storage(&object)?,))?;
         }

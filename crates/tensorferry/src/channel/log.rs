@@ -237,6 +237,9 @@ impl Log {
         };
         let (seat, record, mut ids, mut lost) =
             (group.member.seat()?, bytes.to_vec(), Vec::with_capacity(claims), false);
+        if claims == 0 && matches!(purpose, Purpose::Peek(_)) {
+            return Ok(Popped::Taken { record, blocks: Vec::new() });
+        }
         let tx = group.try_begin()?;
         ids.extend(tx.claims(self.hold.id, Lane::Cargo).take(claims));
         if ids.len() != claims {

@@ -88,7 +88,7 @@ impl<'a> Outgoing<'a> {
         self.head.len() + self.borrowed.len() + self.body.len()
     }
 
-    /// Copies what was to go straight from its tensor into the log, before anything else follows or the sender sleeps.
+    /// Copies what was to go straight from its tensor into the log, before anything else follows or the sender waits for room.
     #[inline]
     pub fn stop_borrowing(&mut self) {
         if !self.borrowed.is_empty() {
