@@ -45,9 +45,10 @@ for src in (size - 1, 0):
     dist.all_gather_object(reports := [None] * size, (in_this_machines_groups(), received))
     copies = {name for groups, _ in reports for name, count in groups.items() if count > 8 << 20}
     transfers = [buckets for _, buckets in reports if buckets]
-    assert len(copies) == len(transfers) == 2 and all(
-        len(buckets) <= 4 and 8 << 20 < sum(buckets) < 9 << 20 for buckets in transfers
-    )
+    # Staged tensors are each rank's own, and in no group.
+    is_staged = device == "cuda" and os.environ.get("TENSORFERRY_CUDA_TRANSPORT") == "staged"
+    assert len(copies) == (0 if is_staged else 2), copies
+    assert len(transfers) == 2 and all(len(buckets) <= 4 and 8 << 20 < sum(buckets) < 9 << 20 for buckets in transfers)
     del tree
 
 with pytest.raises(TypeError if rank == 1 else RuntimeError, match=r"cannot publish tree\['bad'\]"):

@@ -17,7 +17,8 @@ OUTPUTS = {"README": ["tensor(1000000.)", *["torch.Size([250, 3, 32, 32])"] * 4]
 
 
 def marks(page):
-    return [pytest.mark.gpu] * any(note == " gpu" for note, _ in BLOCKS[page])
+    on_gpu = [code for note, code in BLOCKS[page] if note == " gpu"]
+    return [pytest.mark.gpu] * bool(on_gpu) + [pytest.mark.aliasing] * any("mem_pool" in code for code in on_gpu)
 
 
 @pytest.mark.parametrize(

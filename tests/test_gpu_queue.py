@@ -88,7 +88,9 @@ def producer(fence):
 
 @pytest.mark.parametrize("fence", [None, "send-fence"], indirect=True)
 def test_a_delayed_producer_stream(fence, producer):
-    assert producer(5, seconds=2).eq(5).all().item() == fence
+    # A block that an earlier test has used must not have the value already.
+    value = 1000 + fence
+    assert producer(value, seconds=2).eq(value).all().item() == fence
 
 
 @pytest.mark.parametrize("fence", [None, "release-fence"], indirect=True)
