@@ -64,7 +64,7 @@ def current_gpu() -> int:
 def current_stream(gpu: int) -> int:
     """The stream that PyTorch, or else CuPy, has current on `gpu`; 0 is the legacy default stream."""
     torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
-    stream = torch.cuda.current_stream(gpu).cuda_stream if torch is not None and torch.cuda.is_initialized() else 0
+    stream = _native.torch_stream(gpu) if torch is not None and torch.cuda.is_initialized() else 0
     return int(stream or (cupy.cuda.get_current_stream(gpu).ptr if cupy is not None else 0))
 
 

@@ -43,7 +43,7 @@ mod _native {
         die_with, dtype_names, empty, from_bytes, limits, run_keeper, set_keeper_command, stats, tether, trim,
     };
     #[pymodule_export]
-    use super::libraries::{wrap_array, wrap_buffer, wrap_capsule, wrap_pointer};
+    use super::libraries::{torch_stream, wrap_array, wrap_buffer, wrap_capsule, wrap_pointer, wrap_storage};
     #[pymodule_export]
     use super::publication::{Publisher, Subscriber};
     #[pymodule_export]

@@ -84,7 +84,7 @@ def _reduce_storage(storage: torch.UntypedStorage) -> Any:
     if storage.device.type not in ("cpu", "cuda"):
         return storage.__reduce_ex__(5)
     if not torch_memory.is_shared_by_torch(storage):
-        return torch_memory.storage_over, (torch_memory.wrap_storage(storage),)
+        return torch_memory.storage_over, (_native.wrap_storage(storage),)
     handle = handle_of(storage)
     return _reduce_named(storage) if handle is None else (map_storage, handle)
 

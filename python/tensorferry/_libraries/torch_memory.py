@@ -11,8 +11,7 @@ from typing import Any
 
 import torch
 
-from .. import _native
-from .._native import Tensor
+from .._native import Tensor, wrap_storage
 from . import alias_through_multiprocessing, torch_seams, torch_views
 from .torch_views import is_dense
 
@@ -41,10 +40,6 @@ def flip(tensor: torch.Tensor, conj: bool, neg: bool) -> torch.Tensor:
     """A view with the conjugate and negative bits toggled as asked."""
     tensor = tensor.conj() if conj else tensor
     return torch_seams.flip_neg(tensor) if neg else tensor
-
-
-def wrap_storage(storage: torch.UntypedStorage) -> Tensor:
-    return _native.wrap_array(bytes_of(storage))
 
 
 def storage_over(memory: Tensor) -> torch.UntypedStorage:

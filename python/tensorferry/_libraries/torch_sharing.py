@@ -153,7 +153,7 @@ def _memory_of(storage: torch.UntypedStorage, sent: list[Any], with_handles: boo
         _warn_of_copies(reason)
         return _copy_of(storage, sent)
     if not torch_memory.is_shared_by_torch(storage):
-        memory = torch_memory.wrap_storage(storage)
+        memory = _native.wrap_storage(storage)
         if memory._is_in_arena():
             if not (memory.is_shared() and torch_memory.is_marked(storage)):
                 torch_memory.share_where_it_is(storage, memory)

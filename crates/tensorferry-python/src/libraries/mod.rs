@@ -49,6 +49,18 @@ pub fn wrap_array(array: &Bound<'_, PyAny>) -> PyResult<Tensor> {
         .ok_or_else(|| PyTypeError::new_err(format!("cannot wrap this {}", array.get_type())))
 }
 
+/// The bytes of a `torch.UntypedStorage` as a `Tensor` that keeps it alive.
+#[pyfunction]
+pub fn wrap_storage(storage: &Bound<'_, PyAny>) -> PyResult<Tensor> {
+    Ok(Tensor { has_stream: true, ..torch::Torch::import(storage.py())?.read_storage(storage)?.into() })
+}
+
+/// The stream that PyTorch has current on `gpu`. Asking `torch.cuda` takes as long as a send.
+#[pyfunction]
+pub fn torch_stream(py: Python<'_>, gpu: u32) -> PyResult<usize> {
+    Ok(torch::Torch::import(py)?.current_stream(py, gpu)?.as_raw())
+}
+
 /// The tensor in a DLPack capsule, which must be ready on the caller's current stream.
 #[pyfunction]
 pub fn wrap_capsule(capsule: &Bound<'_, PyAny>) -> PyResult<Tensor> {

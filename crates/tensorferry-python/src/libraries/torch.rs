@@ -1,6 +1,7 @@
 //! PyTorch tensors, through DLPack's C exchange table.
 
 use std::mem::MaybeUninit;
+use std::ops::Range;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
@@ -8,9 +9,10 @@ use dlpark::ffi::{DLDeviceType, DLManagedTensorVersioned, DLPackExchangeAPI, DLT
 use pyo3::exceptions::{PyRuntimeError, PyTypeError};
 use pyo3::prelude::*;
 use pyo3::{ffi, intern};
-use tensorferry::{DType, Device, Tensor, cuda::Stream, pool};
+use tensorferry::{DType, Device, Layout, Tensor, cuda::Stream, pool};
 
 use crate::dlpack;
+use crate::errors::OrRaise;
 use crate::runtime::{Owner, blocking, hook, keep_alive, uncollected};
 
 pub struct Torch {
@@ -130,20 +132,36 @@ impl Torch {
     /// and without `keep` the caller must keep alive. The tensor would not do, as another thread can point it elsewhere.
     #[inline]
     pub fn read<'py>(&self, object: &Bound<'py, PyAny>, keep: bool) -> PyResult<Option<(Tensor, Bound<'py, PyAny>)>> {
-        let py = object.py();
         let Ok(storage) = call(&self.untyped_storage, object) else { return Ok(None) };
         let owner = |kind| if keep || kind == DLDeviceType::CUDA { keep_alive(&storage) } else { None };
-        let Some(mut tensor) = self.borrow(object, owner)? else { return Ok(None) };
-        if let Device::Cuda(index) = tensor.device() {
-            tensor = tensor.on_stream(self.current_stream(py, index)?);
-            if pool::is_in_use() {
-                let [start, len] =
-                    ["data_ptr", "nbytes"].map(|method| storage.call_method0(method)?.extract::<usize>());
-                let bytes = start.and_then(|start| Ok(start..start + len?))?;
-                tensor = blocking(py, |wait| tensor.lent(bytes, Box::new(keep_alive(&storage)), wait))?;
-            }
+        let Some(tensor) = self.borrow(object, owner)? else { return Ok(None) };
+        Ok(Some((self.placed(tensor, &storage)?, storage)))
+    }
+
+    /// The bytes of a storage, which the result keeps alive, on the current stream.
+    pub fn read_storage(&self, storage: &Bound<'_, PyAny>) -> PyResult<Tensor> {
+        let (py, bytes) = (storage.py(), addresses(storage)?);
+        let device = storage.getattr(intern!(py, "device"))?;
+        let device = match device.getattr(intern!(py, "type"))?.extract()? {
+            "cpu" => Device::Cpu,
+            "cuda" => Device::Cuda(device.getattr(intern!(py, "index"))?.extract()?),
+            _ => return Err(PyTypeError::new_err(format!("cannot use a storage on {device}"))),
+        };
+        let layout = Layout::contiguous(DType::UInt8, &[bytes.len()]).or_raise(py)?;
+        // SAFETY: the storage has these bytes, and is kept.
+        self.placed(unsafe { Tensor::from_raw(bytes.start as *mut u8, layout, device, keep_alive(storage)) }, storage)
+    }
+
+    /// A GPU tensor over `storage` is put on the current stream, and in its block if it is from our pool.
+    #[inline]
+    fn placed(&self, tensor: Tensor, storage: &Bound<'_, PyAny>) -> PyResult<Tensor> {
+        let Device::Cuda(index) = tensor.device() else { return Ok(tensor) };
+        let (py, tensor) = (storage.py(), tensor.on_stream(self.current_stream(storage.py(), index)?));
+        if !pool::is_in_use() {
+            return Ok(tensor);
         }
-        Ok(Some((tensor, storage)))
+        let bytes = addresses(storage)?;
+        blocking(py, |wait| tensor.lent(bytes, Box::new(keep_alive(storage)), wait))
     }
 
     /// As [`Self::read`], for a tensor that has nothing else to send: no attributes, and no memory of PyTorch's to share.
@@ -156,7 +174,7 @@ impl Torch {
         Ok((!has_more).then_some((tensor, storage)))
     }
 
-    fn current_stream(&self, py: Python<'_>, index: u32) -> PyResult<Stream> {
+    pub fn current_stream(&self, py: Python<'_>, index: u32) -> PyResult<Stream> {
         let (ask, mut stream) = (self.exchange.0.current_work_stream.ok_or_else(missing)?, std::ptr::null_mut());
         // SAFETY: the output is valid for a write, and PyTorch's streams are never destroyed.
         unsafe {
@@ -204,6 +222,11 @@ impl Torch {
         }
         Ok(object)
     }
+}
+
+fn addresses(storage: &Bound<'_, PyAny>) -> PyResult<Range<usize>> {
+    let start: usize = storage.call_method0(intern!(storage.py(), "data_ptr"))?.extract()?;
+    Ok(start..start + storage.call_method0(intern!(storage.py(), "nbytes"))?.extract::<usize>()?)
 }
 
 /// Under the stable ABI, `call1` would build a tuple, which takes as long as these methods do.

@@ -18,6 +18,11 @@ impl Stream {
         // 1 is the explicit name of the legacy default stream.
         Self(if raw == 1 { 0 } else { raw })
     }
+
+    /// Its handle, which is zero for the legacy default stream.
+    pub fn as_raw(self) -> usize {
+        self.0
+    }
 }
 
 impl Bound {
