@@ -23,7 +23,7 @@ def pytest_configure():
 def pytest_collection_modifyitems(items):
     for item in items:
         if WINDOWS and (mark := item.get_closest_marker("posix")):
-            item.add_marker(pytest.mark.skip(reason=f"Windows has no {mark.args[0]}"))
+            item.add_marker(pytest.mark.skipif(True, reason=f"Windows has no {mark.args[0]}"), append=False)
         if os.environ.get("TENSORFERRY_CUDA_TRANSPORT") == "staged" and item.get_closest_marker("aliasing"):
             item.add_marker(pytest.mark.skip(reason="it needs shared GPU memory"))
     needing = [item for item in items if item.get_closest_marker("gpu")]

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import gc
 import math
 import multiprocessing
@@ -170,7 +171,9 @@ def test_receiving_leaves_the_collector_as_it_was(is_enabled):
         gc.enable()
 
 
-def test_messages_with_cycles_are_collected_in_a_loop_that_makes_no_objects():
+def test_messages_with_cycles_are_collected_in_a_loop_that_makes_no_objects(request):
+    request.addfinalizer(functools.partial(gc.set_threshold, *gc.get_threshold()))
+    gc.set_threshold(700)
     q, knot, before = ferry.Queue(), {"array": np.ones(4096)}, ferry.stats()["host_bytes_in_use"]
     knot["itself"] = knot
     for _ in range(10_000):

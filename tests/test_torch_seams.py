@@ -68,7 +68,7 @@ def test_typed_storages_and_the_negative_bit():
 
 
 def test_default_collation_goes_through_our_entries_only_while_we_fetch():
-    samples = [torch.ones(50_000)] * 2
+    samples = [torch.ones(1 << 20)] * 2
     assert torch.utils.data.default_collate(samples).untyped_storage().resizable()
     for batch in [*ferry.DataLoader(samples, 2), *ferry.DataLoader([sample.numpy() for sample in samples], 2)]:
         assert ferry.asarray(batch)._is_in_arena()
