@@ -10,6 +10,7 @@ import time
 import numpy as np
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import tensorferry as ferry
 from helpers import PATIENCE, SPAWN, echo_process, eventually, finish, run, start, through_queue
@@ -289,8 +290,8 @@ def test_to_moves_a_tensor_between_host_and_gpu():
 def test_a_timeout_leaves_the_message_queued_and_the_source_is_kept_until_copied():
     q = ferry.Queue()
     through_queue(torch.full((1 << 20,), 0.0, device="cuda"))
-    allocated = torch.cuda.memory_allocated()
     source = torch.full((1 << 20,), 3.0, device="cuda")
+    memory = StorageWeakRef(source.untyped_storage())
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         delay(2)
@@ -298,9 +299,9 @@ def test_a_timeout_leaves_the_message_queued_and_the_source_is_kept_until_copied
     del source
     with pytest.raises(queue.Empty):
         q.get(timeout=0.05)
-    assert q.qsize() == 1 and torch.cuda.memory_allocated() > allocated
+    assert q.qsize() == 1 and not memory.expired()
     # With no further call to the library.
-    eventually(lambda: torch.cuda.memory_allocated() == allocated)
+    eventually(memory.expired)
     assert q.get().eq(3).all()
 
 
