@@ -54,7 +54,11 @@ class Torch(Standard):
 
         if self.payload.arrays == 1:
             return lambda array: put(torch.from_numpy(array))
-        is_cpu = any(map(_has_cpu_array, torch.utils._pytree.tree_leaves(self.payload.make(0))))
+        leaves = torch.utils._pytree.tree_leaves(self.payload.make(0))
+        if len(leaves) > 1000:
+            # Otherwise it runs out of descriptors, and drops the message.
+            torch.multiprocessing.set_sharing_strategy("file_system")
+        is_cpu = any(map(_has_cpu_array, leaves))
         return (lambda message: put(tree_map(renew, message))) if is_cpu else put
 
     def receiver(self):

@@ -177,9 +177,9 @@ def lines(payload, peers, depth, is_round_trip, others):
         producer.join()
 
 
-def queue(name, payload, peers, target=1, against=(), depth=4, is_round_trip=False, others=None):
+def queue(name, payload, peers, target=1, against=(), depth=4, is_round_trip=False, others=None, rewarms=False):
     setup = functools.partial(lines, payload, (OURS, *peers), depth, is_round_trip, others or {})
-    return Workload(name, setup, target, against, ignored=("memcpy", *LIMITS))
+    return Workload(name, setup, target, against, ignored=("memcpy", *LIMITS), rewarms=rewarms)
 
 
 ALL, TORCH = (*EVERY_PEER, "SPDL"), ("PyTorch",)

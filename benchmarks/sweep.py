@@ -104,7 +104,7 @@ OBJECTS = [
 QUEUES = [
     *(queue(f"Queue, array of {name}", payloads.array(size), BOTH) for name, size in SIZES.items()),
     queue("Queue, array of 512 MiB", payloads.array(512 * MIB), ["PyTorch"], depth=1),
-    queue("Queue, array of 5 GiB", payloads.array(5 * GIB), ["PyTorch"], depth=1),
+    queue("Queue, array of 5 GiB", payloads.array(5 * GIB), ["PyTorch"], depth=1, rewarms=True),
     *(
         queue(
             f"Queue, {count:,} tiny arrays",
