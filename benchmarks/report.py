@@ -5,6 +5,8 @@ import json
 from .race import OURS
 
 BLUE, GREY = "#2563eb", "#6b7280"
+# What the hardware can do with no hand-off.
+NOT_PEERS = "memcpy", "decoding alone", "no transport"
 
 
 def duration(seconds):
@@ -65,7 +67,7 @@ def chart(suites, path):
     figure_, axes = plt.subplots(figsize=(9, 0.8 + 0.34 * len(rows)), layout="constrained")
     for place, row in enumerate(rows.values()):
         ratios = {who: row["results"]["PyTorch"]["median"] / result["median"] for who, result in row["results"].items()}
-        peers = [who for who in ratios if who not in (OURS, "PyTorch", "memcpy", "decoding alone")]
+        peers = [who for who in ratios if who not in (OURS, "PyTorch", *NOT_PEERS)]
         bars = [(OURS, BLUE), *([(max(peers, key=ratios.get), GREY)] if peers else [])]
         for index, (who, colour) in enumerate(bars):
             offset = 0.4 * index - 0.2 * (len(bars) - 1)
