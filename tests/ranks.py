@@ -2,6 +2,7 @@
 
 import os
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -56,5 +57,7 @@ with pytest.raises(TypeError if rank == 1 else RuntimeError, match=r"cannot publ
 with pytest.raises(ValueError, match="src"):
     distributed.broadcast(1, size)
 assert distributed.broadcast(rank, 1) == 1
+world = weakref.ref(dist.group.WORLD)
 dist.destroy_process_group()
+assert world() is None and not distributed._groups
 print(f"rank {rank} passed\n", end="")

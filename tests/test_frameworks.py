@@ -1,5 +1,6 @@
 """Real training runs give the same losses on our engine as on PyTorch's, and prove that ours ran."""
 
+import gc
 import itertools
 import multiprocessing
 import os
@@ -221,6 +222,8 @@ def one_rank():
 
     assert_same_losses(fit)
     print(f"rank {torch.distributed.get_rank()} agrees", flush=True)
+    # A model that is left would keep the group, whose threads can abort an interpreter that is ending.
+    gc.collect()
     torch.distributed.destroy_process_group()
     reuse.end_interpreters()
 

@@ -4,6 +4,7 @@ import contextlib
 import os
 import secrets
 import socket
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -18,9 +19,9 @@ __all__ = ["broadcast"]
 # Large enough to fill any link, and small enough to pass through a busy GPU, which NCCL needs for host memory.
 _BUCKET_BYTES = 128 << 20
 
-# For the latest default group: the groups of leaders that have been made, by their ranks.
-_world: object = None
-_groups: dict[tuple[int, ...], Any] = {}
+# For each default group: the groups of leaders that have been made, by their ranks. A destroyed group that
+# was kept would keep its threads, and one that wants the GIL while the interpreter ends aborts the process.
+_groups: weakref.WeakKeyDictionary[Any, dict[tuple[int, ...], Any]] = weakref.WeakKeyDictionary()
 
 
 def broadcast(tree: Any, src: int = 0, device: object = None) -> Any:
@@ -96,13 +97,10 @@ def _together(step: Callable[[], Any]) -> list[Any]:
 
 
 def _group_of(ranks: tuple[int, ...]) -> Any:
-    global _world
-    if _world is not dist.group.WORLD:
-        _world = dist.group.WORLD
-        _groups.clear()
-    if ranks not in _groups:
-        _groups[ranks] = None if len(ranks) == dist.get_world_size() else dist.new_group(list(ranks))
-    return _groups[ranks]
+    groups = _groups.setdefault(dist.group.WORLD, {})
+    if ranks not in groups:
+        groups[ranks] = None if len(ranks) == dist.get_world_size() else dist.new_group(list(ranks))
+    return groups[ranks]
 
 
 class _Load:
