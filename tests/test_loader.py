@@ -218,11 +218,11 @@ def test_stats_say_whether_the_loader_is_the_bottleneck(workers):
     list(slow)
     # A busy machine can stall the loader for a moment, which more steps outweigh.
     for _ in fast:
-        if (stats := fast.stats())["batches"] >= 8 and not stats["is_bottleneck"]:
+        if (stats := fast.stats())["batches"] > 8 and not stats["is_bottleneck"]:
             break
         time.sleep(0.1)
     assert slow.stats()["is_bottleneck"] and slow.stats()["fetching_seconds"] >= 0.16 and slow.stats()["batches"] == 8
-    assert not stats["is_bottleneck"] and stats["consuming_seconds"] >= 0.6 and stats["collating_seconds"] > 0
+    assert not stats["is_bottleneck"] and stats["consuming_seconds"] >= 0.7 and stats["collating_seconds"] > 0
 
 
 @pytest.mark.parametrize(
